@@ -1,0 +1,92 @@
+"""The `shoal` command."""
+
+import argparse
+import importlib.metadata
+import sys
+from collections.abc import Callable, Sequence
+
+from shoal import plugins
+from shoal.comm.group import prove_routes
+from shoal.errors import ShoalError, WorkerError
+from shoal.launch import cores
+from shoal.launch.job import DEFAULT_TIMEOUT, Job, launch
+from shoal.native import native
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] == ["train"]:  # Hydra parses the rest
+        from shoal.train.job import train
+
+        run_command(lambda: train(arguments[1:]))
+    else:
+        options = _parser().parse_args(arguments)
+        run_command(lambda: options.action(options))
+
+
+def run_command(command: Callable[[], None]) -> None:
+    """Run a command line's action. Shoal's own errors end it with their message alone."""
+    try:
+        command()
+    except ShoalError as error:
+        print(f"shoal: {error}", file=sys.stderr)
+        sys.exit(error.exit_code if isinstance(error, WorkerError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def run_job(job: Job) -> None:
+    """Launch a job, after checking its topology here so that a mistake is reported once."""
+    prove_routes(plugins.create("topology", job.topology), job.workers)
+    launch(job)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="shoal", description="Train on many worker processes.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("shoal"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("train", help="run the training job, such as: shoal train optimizer=sma")
+
+    run = commands.add_parser("run", help="run your own program on several workers")
+    run.add_argument("-n", "--workers", type=int, default=2, help="default: %(default)s")
+    run.add_argument("--topology", default="auto", help="default: %(default)s")
+    run.add_argument(
+        "--timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        help="seconds that a worker waits for another before the job fails; default: %(default)g",
+    )
+    run.add_argument("command", nargs=argparse.REMAINDER, help="such as: python train.py")
+    run.set_defaults(action=_run)
+
+    commands.add_parser("list", help="show the plugins and their options").set_defaults(action=_list)
+    commands.add_parser("info", help="show what was built and is in use").set_defaults(action=_info)
+    return parser
+
+
+def _run(options: argparse.Namespace) -> None:
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    run_job(Job(command, options.workers, options.topology, options.timeout))
+
+
+def _list(options: argparse.Namespace) -> None:
+    for kind in plugins.KINDS:
+        print(f"{kind}=")
+        for name in plugins.names(kind):
+            try:
+                description = plugins.describe(plugins.find(kind, name))
+            except ShoalError as error:
+                print(f"  {name:<16}BROKEN: {error}")
+                continue
+            print(f"  {name:<16}{description.summary}")
+            for option, default in description.options.items():
+                print(f"  {'':<16}  {kind}.{option}={'null' if default is None else default}")
+
+
+def _info(options: argparse.Namespace) -> None:
+    cpus = cores.usable_cpus()
+    print(f"shoal       {importlib.metadata.version('shoal')}")
+    print(f"built for   TensorFlow {native.tensorflow_version}")
+    print(f"kernels     {native.instruction_set()} (of {', '.join(native.instruction_sets())})")
+    print("transport   shared memory")
+    print(f"cores       {min(len(cpus), cores.cpu_quota()):g}")

@@ -1,0 +1,1 @@
+"""Groups, collectives and schedules. Nothing here imports TensorFlow until it is given a tensor."""

@@ -1,0 +1,44 @@
+"""The errors that Shoal raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ShoalError(Exception):
+    """The base of Shoal's errors. Its message is complete without a traceback."""
+
+
+class ConfigError(ShoalError, ValueError):
+    """A name, option or argument is wrong."""
+
+
+class DataError(ShoalError):
+    """A data file is missing or damaged."""
+
+
+class PluginError(ShoalError):
+    """A plugin breaks the rules of its kind."""
+
+
+class CollectiveError(ShoalError, RuntimeError):
+    """A collective was refused or could not finish."""
+
+
+class InstallationError(ShoalError, ImportError):
+    """Shoal's native code cannot be used with what is installed."""
+
+
+class WorkerError(ShoalError):
+    """A worker failed, so the launcher stopped the job."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest of the `known` names, or else lists them all."""
+    known = sorted(known)
+    if nearest := difflib.get_close_matches(name.lower(), known, n=3, cutoff=0.7):
+        return f"Did you mean {' or '.join(nearest)}?"
+    return f"Choose from: {', '.join(known)}." if known else "There are none."

@@ -1,0 +1,72 @@
+"""Passes a worker's output on in whole lines, without TensorFlow's start-up notices."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+# Notices that TensorFlow prints on every start, some of them at the level of errors.
+_NOISE = re.compile(
+    rb"WARNING: All log messages before absl::InitializeLog\(\) is called"
+    rb"|To enable the following instructions: "
+    rb"|Skipping registering GPU devices\.\.\."
+    rb"|I\d{4} [\d:.]+ +\d+ (port|cpu_feature_guard|cudart_stub|cuda_diagnostics|service"
+    rb"|device_compiler|mlir_graph_optimization_pass|local_rendezvous)\.(cc|h):\d+\]"
+    rb"|[EW]\d{4} [\d:.]+ +\d+ \S+\] .*(failed call to cuInit: (UNKNOWN ERROR \(303\)"
+    rb"|CUDA_ERROR_NO_DEVICE)|Unable to register cu\w+ factory|computation placer already)"
+)
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_PATIENCE = 0.1  # seconds before an unfinished line, such as a prompt or a progress bar, is shown
+_LONGEST_LINE = 1 << 16
+
+
+class Terminal:
+    """One of the launcher's own streams, which knows whose unfinished line it shows."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.unfinished: object = None
+
+    def write(self, writer: object, label: bytes, text: bytes) -> None:
+        start = b"" if self.unfinished is writer else b"\n" * (self.unfinished is not None) + label
+        self.unfinished = None if text.endswith((b"\n", b"\r")) else writer
+        data = start + text
+        while data:
+            data = data[os.write(self.descriptor, data) :]
+
+    def end_line(self) -> None:
+        if self.unfinished is not None:
+            self.write(self.unfinished, b"", b"\n")
+
+
+class Relay:
+    """Carries one stream of one worker."""
+
+    def __init__(self, terminal: Terminal, label: str, log: Path | None) -> None:
+        self.terminal = terminal
+        self.label = label.encode()
+        self.log = log
+        self.muted = False
+        self._held = b""
+        self._held_since = 0.0
+
+    def feed(self, data: bytes) -> None:
+        if self.log is not None:
+            with self.log.open("ab") as log:
+                log.write(data)
+        lines = _LINE.findall(self._held + data)
+        if not self._held or len(lines) > 1:
+            self._held_since = time.monotonic()
+        unfinished = not lines[-1].endswith((b"\n", b"\r")) and len(lines[-1]) < _LONGEST_LINE
+        self._held = lines.pop() if unfinished else b""
+        for line in lines:
+            self._show(line)
+
+    def flush(self, *, now: bool = False) -> None:
+        if self._held and (now or time.monotonic() - self._held_since > _PATIENCE):
+            held, self._held = self._held, b""
+            self._show(held)
+
+    def _show(self, text: bytes) -> None:
+        if not self.muted and not _NOISE.match(text):
+            self.terminal.write(self, self.label, text)

@@ -1,0 +1,164 @@
+"""The process between the launcher and the workers. When it ends, so has everything below it."""
+
+import contextlib
+import json
+import math
+import os
+import resource
+import selectors
+import signal
+import socket
+import sys
+import time
+
+import psutil
+
+from shoal.launch import cores
+from shoal.launch.job import STOP_SIGNALS, Job
+from shoal.launch.output import Terminal
+from shoal.launch.process import WorkerProcess, adopt_orphans
+from shoal.native import native
+
+GRACE = 3.0  # seconds between asking the workers to stop and killing them
+_TICK = 0.02
+
+
+class Supervisor:
+    def __init__(self, job: Job, launcher: socket.socket) -> None:
+        self.job = job
+        self.launcher = launcher
+        self.cpus = cores.usable_cpus()
+        self.region = native.Region(job.workers, len(self.cpus), job.timeout)
+        self.terminals = [Terminal(1), Terminal(2)]
+        self.workers: list[WorkerProcess] = []
+        self.selector = selectors.DefaultSelector()
+        self.deadline = math.inf
+        self.culprit: WorkerProcess | None = None
+        self.own_signal: int | None = None
+
+    def run(self) -> tuple[str, int] | None:
+        """Returns the message and exit code of a failure."""
+        self.selector.register(self.launcher, selectors.EVENT_READ, self._on_signals)
+        try:
+            for rank, share in enumerate(cores.divide(self.job.workers, self.cpus, cores.cpu_quota())):
+                worker = WorkerProcess(self.job, rank, share, self.region, self.terminals)
+                self.workers.append(worker)
+                for descriptor, reader in worker.readers.items():
+                    self.selector.register(descriptor, selectors.EVENT_READ, reader)
+            while self._reap() and time.monotonic() < self.deadline:
+                self._read(_TICK)
+                if self.own_signal and self.deadline == math.inf:
+                    self._stop()
+                self._look_for_failure()
+        except OSError as error:
+            action = "run" if len(self.workers) < self.job.workers else "pass on the output of"
+            return f"Cannot {action} {self.job.command[0]}: {error.strerror}.", 1
+        finally:
+            _kill_descendants()
+        while self._read(0):
+            pass
+        self._look_for_failure()
+        for worker in self.workers:
+            worker.stdout.flush(now=True)
+            worker.stderr.flush(now=True)
+        self.terminals[1].end_line()
+        if self.own_signal:
+            return f"The job was stopped by signal {self.own_signal}.", 128 + self.own_signal
+        return None if self.culprit is None else self.culprit.describe_end()
+
+    def _reap(self) -> bool:
+        """Collect the processes that have ended, adopted ones too. True while a worker runs."""
+        by_pid = {w.process.pid: w for w in self.workers if w.process.returncode is None}
+        while by_pid and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if worker := by_pid.pop(ended[0], None):
+                worker.process.returncode = os.waitstatus_to_exitcode(ended[1])
+                if worker.process.returncode == 0:
+                    self.region.mark_exited(worker.rank)
+                self._read(0)
+                self._look_for_failure()
+        return bool(by_pid)
+
+    def _read(self, timeout: float) -> bool:
+        ready = self.selector.select(timeout)
+        for key, _ in ready:
+            data = os.read(key.fd, 1 << 16)
+            if data:
+                key.data(data)
+            else:
+                self.selector.unregister(key.fd)
+                if key.fileobj is self.launcher:  # it was killed
+                    self.deadline = 0
+        for worker in self.workers:
+            worker.stdout.flush()
+            worker.stderr.flush()
+        return bool(ready)
+
+    def stop_on(self, number: int) -> None:
+        """Handle a signal that was sent to this process itself."""
+        self.own_signal = number
+
+    def _on_signals(self, numbers: bytes) -> None:
+        for number in numbers:
+            if number not in STOP_SIGNALS:
+                self._signal_workers(signal.SIGSTOP if number == signal.SIGTSTP else number)
+            elif self.deadline == math.inf:
+                self._stop()
+            else:  # a second Ctrl-C
+                self.deadline = 0
+
+    def _look_for_failure(self) -> None:
+        failed = [worker for worker in self.workers if worker.failed]
+        if not failed or self.deadline != math.inf:
+            return
+        self._read(0)  # what it wrote before failing
+        failure = self.region.failure()
+        exited_early = failure is not None and failure[1] >= 0
+        self.culprit = self.workers[failure[1]] if failure and exited_early else failed[0]
+        self._stop(spare=failed[0])
+        self.region.fail(f"the job is stopping because rank {self.culprit.rank} failed")
+
+    def _stop(self, spare: WorkerProcess | None = None) -> None:
+        self.deadline = time.monotonic() + GRACE
+        for worker in self.workers:
+            if worker is not spare:
+                # What the others say from here on is a consequence, and would bury the cause.
+                worker.stderr.muted = spare is not None
+                worker.send_signal(signal.SIGTERM)
+                worker.send_signal(signal.SIGCONT)
+
+    def _signal_workers(self, number: int) -> None:
+        for worker in self.workers:
+            worker.send_signal(number)
+
+
+def _kill_descendants() -> None:
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(-1, 0)
+
+
+def main() -> None:
+    adopt_orphans()
+    # Each worker takes a few descriptors here.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    launcher = socket.socket(fileno=int(sys.argv[1]))
+    launcher.set_inheritable(False)
+    # Unbuffered, so that a signal's byte after the job's line stays in the socket.
+    with launcher.makefile("rb", buffering=0) as channel:
+        line = channel.readline()
+    if not line:
+        return
+    supervisor = Supervisor(Job(**json.loads(line)), launcher)
+    for number in STOP_SIGNALS:  # sent to every process of the job, as batch systems do
+        signal.signal(number, lambda number, _: supervisor.stop_on(number))
+    failure = supervisor.run()
+    with contextlib.suppress(OSError):
+        launcher.sendall(json.dumps(failure).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    main()

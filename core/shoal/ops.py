@@ -1,0 +1,105 @@
+"""Shoal's TensorFlow ops. Importing this imports TensorFlow."""
+
+import functools
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from shoal.comm.group import Group
+from shoal.errors import InstallationError
+from shoal.native import REBUILD, native
+
+Tensor: TypeAlias = Any
+
+
+def _load() -> Any:
+    # Checked first, because a library built against other C++ classes may crash while loading.
+    if tf.__version__ != native.tensorflow_version:
+        raise InstallationError(
+            f"Shoal was built for TensorFlow {native.tensorflow_version}, but {tf.__version__} is "
+            f"installed. Run: pip install tensorflow=={native.tensorflow_version}"
+        )
+    try:
+        return tf.load_op_library(str(Path(native.__file__).with_name("libshoal_tensorflow.so")))
+    except tf.errors.NotFoundError as error:
+        raise InstallationError(
+            f"Shoal's TensorFlow ops do not load ({error.message}). Rebuild them: {REBUILD}"
+        ) from None
+
+
+_library = _load()
+
+
+def collective(
+    group: Group,
+    kind: str,
+    values: Sequence[Any],
+    op: str = "sum",
+    root: int = 0,
+    weight: Any = 1.0,
+) -> tuple[list[Tensor], Tensor]:
+    """One op for a list of tensors. Returns their results and the contributors' total weight."""
+    group.plan(kind, root)
+    tensors = [tf.convert_to_tensor(value) for value in values]
+    position, label = _place_in_session()
+    results, total_weight = _library.shoal_collective(
+        tensors,
+        _number(weight),
+        _order(group),
+        kind=kind,
+        reduction=op,
+        root=root,
+        group=group.handle.id,
+        label=label,
+        position=position,
+    )
+    return list(results), total_weight
+
+
+def blend(xs: Sequence[Any], ys: Sequence[Any], a: Any, b: Any) -> list[Tensor]:
+    if not xs:
+        return []
+    xs = [tf.convert_to_tensor(x) for x in xs]
+    ys = [tf.convert_to_tensor(y, x.dtype) for x, y in zip(xs, ys, strict=True)]
+    return list(_library.shoal_blend(xs, ys, _number(a), _number(b)))
+
+
+def _number(value: Any) -> Tensor:
+    # tf.cast would round a Python float to float32 first.
+    return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
+
+
+def _order(group: Group) -> Tensor:
+    """The resource that all of a group's ops take, which keeps them in program order."""
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return _eager_order(group.handle.id).handle
+    with tf.init_scope():
+        handles = tf.compat.v1.get_collection_ref(("shoal_order", group.handle.id))
+        if not handles:  # only XLA reads it, and accepts it uninitialised
+            name = f"shoal_order_{group.handle.id}"
+            handles.append(tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=(), shared_name=name))
+        return handles[0]
+
+
+@functools.cache
+def _eager_order(group_id: int) -> Any:
+    with tf.init_scope(), tf.device("CPU"):
+        return tf.Variable(0, dtype=tf.int64, trainable=False, name=f"shoal_order_{group_id}")
+
+
+def _place_in_session() -> tuple[int, int]:
+    """The position and label of an op that is about to be added to a session's graph.
+
+    A session runs ops with a position in that order. An op in a branch, loop or function can have
+    none, so its name goes into its signature: ranks that run two such ops in different orders then
+    get an error.
+    """
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return -1, 0
+    graph = tf.compat.v1.get_default_graph()
+    if tf.inside_function() or graph._get_control_flow_context() is not None:
+        return -1, zlib.crc32(graph.unique_name("ShoalCollective", mark_as_used=False).encode())
+    return graph.version, 0

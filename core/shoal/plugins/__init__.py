@@ -1,0 +1,7 @@
+"""Finds plugins by name and builds them from their options."""
+
+from shoal.plugins.catalog import KINDS, Plugin, find, names
+from shoal.plugins.loading import create, resolve
+from shoal.plugins.source import REQUIRED, describe
+
+__all__ = ["KINDS", "REQUIRED", "Plugin", "create", "describe", "find", "names", "resolve"]

@@ -1,0 +1,85 @@
+"""Reads a plugin's summary and options from its source, because running it may load TensorFlow."""
+
+import ast
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shoal.errors import PluginError
+from shoal.plugins.catalog import BUILT_IN, Plugin, locate
+
+REQUIRED = "???"  # the default of an option that has none, as Hydra spells it
+
+
+@dataclass(frozen=True)
+class Description:
+    class_name: str
+    summary: str
+    options: dict[str, Any]
+
+
+def describe(plugin: Plugin) -> Description:
+    file = _File(plugin.path)
+    definition = file.find_class(plugin.class_name)
+    docstring = ast.get_docstring(definition) or ast.get_docstring(file.tree) or ""
+    return Description(definition.name, docstring.partition("\n")[0], file.options(definition))
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.tree = ast.parse(path.read_bytes(), str(path))
+        except SyntaxError as error:
+            raise PluginError(f"{path}, line {error.lineno}: {error.msg}") from None
+        self.classes = {n.name: n for n in self.tree.body if isinstance(n, ast.ClassDef)}
+
+    def find_class(self, name: str | None) -> ast.ClassDef:
+        public = [found for found in self.classes if not found.startswith("_")]
+        name = name or next(reversed(public), None)
+        if name is None or name not in self.classes:
+            raise PluginError(f"{self.path} defines no {f'class {name}' if name else 'class'}")
+        return self.classes[name]
+
+    def options(self, definition: ast.ClassDef) -> dict[str, Any]:
+        for node in definition.body:
+            if isinstance(node, ast.FunctionDef) and node.name == "__init__":
+                return self._arguments(node.args)
+        inherited = self._inherited(definition)
+        if not any("dataclass" in ast.unparse(d) for d in definition.decorator_list):
+            return inherited
+        return inherited | {
+            ast.unparse(node.target): self._default(node.value)
+            for node in definition.body
+            if isinstance(node, ast.AnnAssign) and "ClassVar" not in ast.unparse(node.annotation)
+        }
+
+    def _arguments(self, arguments: ast.arguments) -> dict[str, Any]:
+        positional = [*arguments.posonlyargs, *arguments.args]
+        defaults = [*[None] * (len(positional) - len(arguments.defaults)), *arguments.defaults]
+        pairs = zip(positional + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True)
+        return {argument.arg: self._default(default) for argument, default in list(pairs)[1:]}
+
+    def _inherited(self, definition: ast.ClassDef) -> dict[str, Any]:
+        """The options of a base class in this file, or of another plugin that it imports."""
+        for base in map(ast.unparse, definition.bases):
+            if base in self.classes and base != definition.name:
+                return self.options(self.classes[base])
+            for node in self.tree.body:
+                if isinstance(node, ast.ImportFrom) and (node.module or "").startswith(BUILT_IN):
+                    for alias in node.names:
+                        if (alias.asname or alias.name) == base:
+                            other = _File(locate(str(node.module)))
+                            return other.options(other.find_class(alias.name))
+        return {}
+
+    def _default(self, node: ast.expr | None) -> Any:
+        if node is None:
+            return REQUIRED
+        try:
+            return ast.literal_eval(node)
+        except ValueError:
+            raise PluginError(
+                f"{self.path}, line {node.lineno}: the default {ast.unparse(node)} is not a "
+                "literal. Write out its value, or use None and compute it in the constructor."
+            ) from None

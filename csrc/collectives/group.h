@@ -1,0 +1,74 @@
+// A set of ranks that run collectives together, in the order that each of them starts them.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <future>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "collectives/collective.h"
+#include "collectives/executor.h"
+
+namespace shoal {
+
+// The plans for one range of sizes.
+struct Route {
+  Plan all_reduce;
+  std::optional<Plan> all_gather;
+  std::map<int, Plan> broadcasts;  // by root
+};
+
+struct Topology {
+  uint64_t fingerprint;
+  std::map<size_t, Route> routes;  // by the least number of bytes that each serves; one is at 0
+};
+
+class Group {
+ public:
+  Group(uint32_t id, std::unique_ptr<Transport> transport);
+
+  // TensorFlow's ops hold only a group's id, and find the group when they run.
+  static void publish(const std::shared_ptr<Group>& group);
+  static std::shared_ptr<Group> find(uint32_t id);
+
+  uint32_t id() const { return id_; }
+  int rank() const { return transport_->rank(); }
+  int size() const { return transport_->size(); }
+  Traffic sent() const { return transport_->sent(); }
+
+  // Takes effect after the collectives that have already started.
+  void set_topology(Topology topology, const Cancelled& cancelled = {});
+
+  // Both return the total weight. run() works on the calling thread. start() works on another, and
+  // the buffers and the group must outlive the future.
+  double run(const Collective& collective, const Cancelled& cancelled = {});
+  std::future<double> start(Collective collective);
+
+  void abort(const std::string& reason) { transport_->abort(reason); }
+
+ private:
+  class Turn;
+
+  void validate(const Collective& collective) const;
+  double execute(const Collective& collective, const Cancelled& cancelled);
+  double reduce(const Collective& collective, const Route& route);
+  void move(const Collective& collective, const Plan& plan);
+  double meet(double weight);
+
+  const uint32_t id_;
+  const std::unique_ptr<Transport> transport_;
+  Executor executor_;
+  Topology topology_;
+  uint64_t sequence_ = 0;
+  std::vector<Extent> extents_;
+
+  std::atomic<uint64_t> next_ticket_ = 0;
+  std::mutex turn_mutex_;
+  std::condition_variable turn_changed_;
+  uint64_t current_ticket_ = 0;
+};
+
+}  // namespace shoal

@@ -1,0 +1,212 @@
+// shoal._native. Its types are declared in core/shoal/_native.pyi.
+#include <pybind11/stl.h>
+
+#include "collectives/group.h"
+#include "python/arrays.h"
+#include "transport/shared_memory.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace shoal {
+namespace {
+
+// Runs `wait` without the GIL. It is given a test that runs Python's signal handlers, so Ctrl-C
+// ends the wait and raises what the handler raised.
+template <class Wait>
+auto interruptible(const Wait& wait) {
+  std::optional<py::error_already_set> interruption;
+  const Cancelled cancelled = [&] {
+    const py::gil_scoped_acquire gil;
+    if (!interruption && PyErr_CheckSignals() != 0) interruption.emplace();
+    return interruption.has_value();
+  };
+  try {
+    const py::gil_scoped_release released;
+    wait(cancelled);
+  } catch (const Error&) {
+    if (!interruption) throw;
+  }
+  if (interruption) throw *interruption;
+}
+
+// `x` is an array or a list of arrays, and `out` is the same or None. Returns the results.
+py::object prepare(ArrayCall& call, const Group& group, py::handle x, py::handle out) {
+  if (!py::isinstance<py::list>(x)) return call.add(x.cast<py::array>(), out, group.size());
+  const auto inputs = x.cast<py::list>();
+  if (!out.is_none() && (!py::isinstance<py::list>(out) || py::len(out) != inputs.size())) {
+    throw Error(concat("out must be a list of ", inputs.size(), " arrays, like the input"));
+  }
+  py::list results;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const py::object output = out.is_none() ? py::object(py::none()) : out[py::int_(i)];
+    results.append(call.add(inputs[i].cast<py::array>(), output, group.size()));
+  }
+  if (!out.is_none()) call.require_separate(group.size());
+  return std::move(results);
+}
+
+ArrayCall make_call(std::string_view kind, std::string_view op, int root, double weight) {
+  return {{parse_kind(kind), parse_reduce_op(op), root, weight, 0, {}}, {}};
+}
+
+py::object run(Group& group, std::string_view kind, py::handle x, py::handle out,
+               std::string_view op, int root, double weight) {
+  ArrayCall call = make_call(kind, op, root, weight);
+  py::object results = prepare(call, group, x, out);
+  interruptible([&](const Cancelled& cancelled) { group.run(call.collective, cancelled); });
+  return results;
+}
+
+class Pending {
+ public:
+  Pending(std::shared_ptr<Group> group, std::string_view kind, py::handle x, py::handle out,
+          std::string_view op, int root, double weight)
+      : group_(std::move(group)),
+        call_(make_call(kind, op, root, weight)),
+        results_(prepare(call_, *group_, x, out)),
+        done_(group_->start(call_.collective)) {}
+
+  // The arrays must outlive the collective.
+  ~Pending() {
+    const py::gil_scoped_release released;
+    done_.wait();
+  }
+
+  py::object wait() {
+    interruptible([&](const Cancelled& cancelled) {
+      while (done_.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
+        if (cancelled()) group_->abort(concat("rank ", group_->rank(), " was interrupted"));
+      }
+      done_.get();
+    });
+    return results_;
+  }
+
+ private:
+  std::shared_ptr<Group> group_;
+  ArrayCall call_;
+  py::object results_;
+  std::shared_future<double> done_;
+};
+
+template <class T>
+T field(py::handle object, const char* name) {
+  return object.attr(name).cast<T>();
+}
+
+Form to_form(py::handle object) {
+  return parse<Form>(kFormNames, field<std::string>(object, "form"), "form");
+}
+
+Plan to_plan(py::handle object) {
+  Plan plan{field<size_t>(object, "chunks"), field<size_t>(object, "scratch_slots"),
+            field<size_t>(object, "most_messages"), field<size_t>(object, "most_to_one_peer"), {}};
+  for (py::handle stage : object.attr("stages")) {
+    std::vector<Action>& actions = plan.stages.emplace_back();
+    for (py::handle action : stage) {
+      std::vector<Source> sources;
+      for (py::handle source : action.attr("sources")) {
+        sources.push_back({parse<Place>(kPlaceNames, field<std::string>(source, "place"), "place"),
+                           field<int>(source, "number"), to_form(source)});
+      }
+      actions.push_back({field<size_t>(action, "chunk"), std::move(sources), to_form(action),
+                         field<bool>(action, "to_output"), field<int>(action, "to_scratch"),
+                         field<std::vector<int>>(action, "receivers")});
+    }
+  }
+  return plan;
+}
+
+void set_topology(Group& group, uint64_t fingerprint, const py::dict& routes) {
+  Topology topology{fingerprint, {}};
+  for (const auto& [least_bytes, plans] : routes) {
+    Route& route = topology.routes[least_bytes.cast<size_t>()];
+    route.all_reduce = to_plan(plans.attr("all_reduce"));
+    if (!plans.attr("all_gather").is_none()) route.all_gather = to_plan(plans.attr("all_gather"));
+    for (const auto& [root, plan] : field<py::dict>(plans, "broadcasts")) {
+      route.broadcasts[root.cast<int>()] = to_plan(plan);
+    }
+  }
+  interruptible(
+      [&](const Cancelled& cancelled) { group.set_topology(std::move(topology), cancelled); });
+}
+
+void blend_arrays(py::array x, py::array y, double a, double b) {
+  require_writable(x, "the array to blend into");
+  const DType dtype = element_type(x);
+  if (element_type(y) != dtype || !x.attr("shape").equal(y.attr("shape"))) {
+    throw Error(py::str("cannot blend {} of shape {} with {} of shape {}")
+                    .format(x.dtype(), x.attr("shape"), y.dtype(), y.attr("shape")));
+  }
+  y = readable(std::move(y));
+  if (partly_overlap(x, y)) y = y.attr("copy")();
+  void* const result = x.mutable_data();
+  const void* const other = y.data();
+  const size_t count = x.size();
+  const py::gil_scoped_release released;
+  blend(dtype, result, a, result, b, other, count);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  const py::object errors = py::module_::import("shoal.errors");
+  static const py::handle error_type = py::object(errors.attr("CollectiveError")).release();
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      py::set_error(error_type, error.what());
+    }
+  });
+
+  module.attr("tensorflow_version") = SHOAL_TENSORFLOW_VERSION;
+  module.attr("max_workers") = Region::kMaxSize;
+  module.def("instruction_set", [] { return kernels().instruction_set; });
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* table : available_kernels()) names.push_back(table->instruction_set);
+    return names;
+  });
+  module.def("blend", blend_arrays);
+
+  py::class_<Region, std::shared_ptr<Region>>(module, "Region")
+      .def(py::init([](int size, int cores, double timeout) {
+             return Region::create({size, cores, timeout});
+           }),
+           "size"_a, "cores"_a, "timeout"_a)
+      .def_static("open", Region::open)
+      .def_property_readonly("path", &Region::path)
+      .def("pid", &Region::pid)
+      .def("mark_exited", &Region::mark_exited)
+      .def("fail", [](Region& region, const std::string& reason) { region.fail({reason, -1}); })
+      .def("failure", [](const Region& region) -> py::object {
+        const auto failure = region.failure();
+        if (!failure) return py::none();
+        return py::make_tuple(failure->reason, failure->exited_rank);
+      });
+
+  py::class_<Group, std::shared_ptr<Group>>(module, "Group")
+      .def(py::init([](uint32_t id, std::shared_ptr<Region> region, int rank) {
+        auto group =
+            std::make_shared<Group>(id, std::make_unique<SharedMemory>(std::move(region), rank));
+        Group::publish(group);
+        return group;
+      }))
+      .def_property_readonly("id", &Group::id)
+      .def_property_readonly("rank", &Group::rank)
+      .def_property_readonly("size", &Group::size)
+      .def_property_readonly("bytes_sent", [](const Group& group) { return group.sent().bytes; })
+      .def_property_readonly("messages_sent",
+                             [](const Group& group) { return group.sent().messages; })
+      .def("set_topology", set_topology)
+      .def("run", run);
+
+  py::class_<Pending>(module, "Pending")
+      .def(py::init<std::shared_ptr<Group>, std::string_view, py::handle, py::handle,
+                    std::string_view, int, double>())
+      .def("wait", &Pending::wait);
+}
+
+}  // namespace shoal

@@ -1,0 +1,150 @@
+// Shoal's TensorFlow ops and their CPU kernels. Each op takes a whole list of tensors.
+#include "tensorflow/call.h"
+#include "tensorflow/core/framework/cancellation.h"
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/shape_inference.h"
+
+namespace shoal {
+namespace {
+
+using tensorflow::OpKernel;
+using tensorflow::OpKernelConstruction;
+using tensorflow::OpKernelContext;
+using tensorflow::Tensor;
+using tensorflow::shape_inference::InferenceContext;
+
+absl::Status collective_shapes(InferenceContext* context) {
+  std::string kind;
+  TF_RETURN_IF_ERROR(context->GetAttr("kind", &kind));
+  const int count = context->num_outputs() - 1;
+  for (int i = 0; i < count; ++i) {
+    auto shape = context->input(i);
+    if (kind == name(Kind::kAllGather)) {
+      TF_RETURN_IF_ERROR(context->Concatenate(context->UnknownShapeOfRank(1), shape, &shape));
+    }
+    context->set_output(i, shape);
+  }
+  context->set_output(count, context->Scalar());
+  return absl::OkStatus();
+}
+
+absl::Status blend_shapes(InferenceContext* context) {
+  const int count = context->num_outputs();
+  for (int i = 0; i < count; ++i) {
+    auto shape = context->input(i);
+    TF_RETURN_IF_ERROR(context->Merge(shape, context->input(count + i), &shape));
+    context->set_output(i, shape);
+  }
+  return absl::OkStatus();
+}
+
+// `order` is a variable that stands for the group. TensorFlow runs the ops that take one variable
+// in program order, across branches, loops and calls. `position` does the same for session graphs:
+// see session_order.cpp.
+REGISTER_OP("ShoalCollective")
+    .Input("tensors: T")
+    .Input("weight: double")
+    .Input("order: resource")
+    .Output("results: T")
+    .Output("total_weight: double")
+    .Attr("T: list(type) >= 0")
+    .Attr("kind: string")
+    .Attr("reduction: string")
+    .Attr("root: int")
+    .Attr("group: int")
+    .Attr("label: int")
+    .Attr("position: int")
+    .SetIsStateful()
+    .SetShapeFn(collective_shapes);
+
+REGISTER_OP("ShoalBlend")
+    .Input("x: T")
+    .Input("y: T")
+    .Input("a: double")
+    .Input("b: double")
+    .Output("results: T")
+    .Attr("T: list(type)")
+    .SetShapeFn(blend_shapes);
+
+double scalar(const Tensor& tensor, const char* what) {
+  if (tensor.NumElements() != 1) {
+    throw Error(concat(what, " is one number, not of shape ", tensor.shape().DebugString()));
+  }
+  return tensor.flat<double>()(0);
+}
+
+class CollectiveKernel : public OpKernel {
+ public:
+  explicit CollectiveKernel(OpKernelConstruction* context) : OpKernel(context) {
+    OP_REQUIRES_OK(context, guarded([&] {
+                     attributes_ = CollectiveAttributes(context);
+                     types_ = element_types(context);
+                   }));
+  }
+
+  void Compute(OpKernelContext* context) override {
+    OP_REQUIRES_OK(context, guarded([&] { run(context); }));
+  }
+
+ private:
+  void run(OpKernelContext* context) {
+    const std::shared_ptr<Group> group = Group::find(attributes_.group);
+    const int count = types_.size();
+    Collective collective = attributes_.collective(scalar(context->input(count), "a weight"));
+    collective.buffers.reserve(count);
+    for (int i = 0; i < count; ++i) {
+      const Tensor& input = context->input(i);
+      Tensor* output;
+      if (collective.kind == Kind::kAllGather) {
+        tensorflow::TensorShape shape = input.shape();
+        shape.InsertDim(0, group->size());
+        require(context->allocate_output(i, shape, &output));
+      } else {
+        require(context->forward_input_or_allocate_output({i}, i, input.shape(), &output));
+      }
+      const auto shape = input.shape().dim_sizes();
+      collective.add(input.data(), output->data(), types_[i], shape.data(), shape.size());
+    }
+    Tensor* total_weight;
+    require(context->allocate_output(count, {}, &total_weight));
+    total_weight->scalar<double>()() = group->run(collective, [context] {
+      return context->cancellation_manager() && context->cancellation_manager()->IsCancelled();
+    });
+  }
+
+  CollectiveAttributes attributes_;
+  std::vector<DType> types_;
+};
+
+class BlendKernel : public OpKernel {
+ public:
+  explicit BlendKernel(OpKernelConstruction* context) : OpKernel(context) {
+    OP_REQUIRES_OK(context, guarded([&] { types_ = element_types(context); }));
+  }
+
+  void Compute(OpKernelContext* context) override {
+    OP_REQUIRES_OK(context, guarded([&] { run(context); }));
+  }
+
+ private:
+  void run(OpKernelContext* context) {
+    const int count = types_.size();
+    const double a = scalar(context->input(2 * count), "a coefficient");
+    const double b = scalar(context->input(2 * count + 1), "a coefficient");
+    for (int i = 0; i < count; ++i) {
+      const Tensor &x = context->input(i), &y = context->input(count + i);
+      require_blendable(x.shape(), y.shape());
+      Tensor* result;
+      require(context->forward_input_or_allocate_output({count + i, i}, i, x.shape(), &result));
+      blend(types_[i], result->data(), a, x.data(), b, y.data(), x.NumElements());
+    }
+  }
+
+  std::vector<DType> types_;
+};
+
+REGISTER_KERNEL_BUILDER(Name("ShoalCollective").Device(tensorflow::DEVICE_CPU), CollectiveKernel);
+REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU), BlendKernel);
+
+}  // namespace
+}  // namespace shoal

@@ -1,0 +1,210 @@
+// The ops under XLA: each compiles to one custom call, which runs the same native code.
+#include "tensorflow/call.h"
+#include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
+#include "tensorflow/compiler/tf2xla/xla_op_registry.h"
+#include "xla/ffi/api/ffi.h"
+#include "xla/hlo/builder/xla_builder.h"
+#include "xla/shape_util.h"
+
+namespace xla::ffi {
+// From xla/ffi/ffi_api.h, which cannot be included beside the external FFI header.
+const XLA_FFI_Api* GetXlaFfiApi();
+}  // namespace xla::ffi
+
+namespace shoal {
+namespace {
+
+namespace ffi = xla::ffi;
+using tensorflow::OpKernelConstruction;
+using tensorflow::XlaOpKernel;
+using tensorflow::XlaOpKernelContext;
+
+constexpr char kCollectiveTarget[] = "shoal_collective";
+constexpr char kBlendTarget[] = "shoal_blend";
+
+// Builds a custom call. Layouts are fixed as row-major, so that every rank's bytes line up.
+class CustomCall {
+ public:
+  explicit CustomCall(XlaOpKernelContext* context) : builder_(context->builder()) {}
+
+  xla::Shape add_operand(xla::XlaOp operand) {
+    const auto shape = builder_->GetShape(operand);
+    require(shape.status());
+    if (!shape->is_static()) throw Error("under XLA, a tensor's shape must not depend on data");
+    operands_.push_back(operand);
+    return operand_shapes_.emplace_back(
+        xla::ShapeUtil::MakeShapeWithDescendingLayout(shape->element_type(), shape->dimensions()));
+  }
+
+  void add_result(const xla::Shape& shape) { result_shapes_.push_back(shape); }
+
+  // Adds an operand, and a result that may overwrite it.
+  void add_in_place(xla::XlaOp operand) {
+    aliases_.push_back({{static_cast<int64_t>(result_shapes_.size())}, {operands_.size(), {}}});
+    add_result(add_operand(operand));
+  }
+
+  xla::XlaOp emit(const char* target, const std::vector<DType>& types,
+                  const std::string& attributes, bool has_side_effect) {
+    std::string codes;
+    for (DType type : types) codes += concat(codes.empty() ? ": " : ", ", static_cast<int>(type));
+    return xla::CustomCallWithLayout(
+        builder_, target, operands_, xla::ShapeUtil::MakeTupleShape(result_shapes_),
+        operand_shapes_, concat("{", attributes, "types = array<i32", codes, ">}"), has_side_effect,
+        aliases_, nullptr, xla::CustomCallSchedule::SCHEDULE_NONE,
+        xla::CustomCallApiVersion::API_VERSION_TYPED_FFI);
+  }
+
+ private:
+  xla::XlaBuilder* builder_;
+  std::vector<xla::XlaOp> operands_;
+  std::vector<xla::Shape> operand_shapes_, result_shapes_;
+  std::vector<std::pair<xla::ShapeIndex, std::pair<int64_t, xla::ShapeIndex>>> aliases_;
+};
+
+class CollectiveCompiler : public XlaOpKernel {
+ public:
+  explicit CollectiveCompiler(OpKernelConstruction* context) : XlaOpKernel(context) {
+    OP_REQUIRES_OK(context, guarded([&] {
+                     attributes_ = CollectiveAttributes(context);
+                     types_ = element_types(context);
+                   }));
+  }
+
+  void Compile(XlaOpKernelContext* context) override {
+    OP_REQUIRES_OK(context, guarded([&] { compile(context); }));
+  }
+
+ private:
+  void compile(XlaOpKernelContext* context) {
+    const int count = types_.size();
+    CustomCall call(context);
+    for (int i = 0; i < count; ++i) {
+      if (attributes_.kind == Kind::kAllGather) {
+        const int size = Group::find(attributes_.group)->size();
+        call.add_result(
+            xla::ShapeUtil::PrependMajorDimension(size, call.add_operand(context->Input(i))));
+      } else {
+        call.add_in_place(context->Input(i));
+      }
+    }
+    call.add_result(call.add_operand(xla::Reshape(context->Input(count), {})));
+
+    // XLA drops control edges. Passing the group's variable through each call keeps their order.
+    tensorflow::XlaResource* order;
+    require(context->GetResourceInput(count + 1, &order));
+    call.add_in_place(order->initialized() ? order->value()
+                                           : xla::ConstantR0<int64_t>(context->builder(), 0));
+    const auto integer = [](const char* name, auto value) {
+      return concat(name, " = ", static_cast<int64_t>(value), " : i64, ");
+    };
+    const xla::XlaOp results =
+        call.emit(kCollectiveTarget, types_,
+                  integer("kind", attributes_.kind) + integer("op", attributes_.op) +
+                      integer("root", attributes_.root) + integer("group", attributes_.group) +
+                      integer("label", attributes_.label),
+                  /*has_side_effect=*/true);
+    for (int i = 0; i <= count; ++i) context->SetOutput(i, xla::GetTupleElement(results, i));
+    require(context->AssignVariable(count + 1, tensorflow::DT_INT64,
+                                    xla::GetTupleElement(results, count + 1)));
+  }
+
+  CollectiveAttributes attributes_;
+  std::vector<DType> types_;
+};
+
+class BlendCompiler : public XlaOpKernel {
+ public:
+  explicit BlendCompiler(OpKernelConstruction* context) : XlaOpKernel(context) {
+    OP_REQUIRES_OK(context, guarded([&] { types_ = element_types(context); }));
+  }
+
+  void Compile(XlaOpKernelContext* context) override {
+    OP_REQUIRES_OK(context, guarded([&] { compile(context); }));
+  }
+
+ private:
+  void compile(XlaOpKernelContext* context) {
+    const int count = types_.size();
+    CustomCall call(context);
+    for (int i = 0; i < count; ++i) {
+      require_blendable(context->InputShape(i), context->InputShape(count + i));
+      call.add_in_place(context->Input(i));
+    }
+    for (int i = 0; i < count; ++i) call.add_operand(context->Input(count + i));
+    for (int i = 0; i < 2; ++i) call.add_operand(xla::Reshape(context->Input(2 * count + i), {}));
+    const xla::XlaOp results = call.emit(kBlendTarget, types_, "", /*has_side_effect=*/false);
+    for (int i = 0; i < count; ++i) context->SetOutput(i, xla::GetTupleElement(results, i));
+  }
+
+  std::vector<DType> types_;
+};
+
+// Registered as plain kernels of XLA's compilation device. REGISTER_XLA_OP would miss a library
+// loaded after the process's first tf.function, because TensorFlow reads that registry only once.
+REGISTER_KERNEL_BUILDER(Name("ShoalCollective").Device(tensorflow::DEVICE_CPU_XLA_JIT),
+                        CollectiveCompiler);
+REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU_XLA_JIT), BlendCompiler);
+
+struct Arguments {
+  ffi::AnyBuffer operand(size_t i) const { return *operands.get<ffi::AnyBuffer>(i); }
+  double number(size_t i) const { return *static_cast<double*>(operand(i).untyped_data()); }
+  void* result(size_t i) const { return (*results.get<ffi::AnyBuffer>(i))->untyped_data(); }
+
+  ffi::RemainingArgs operands;
+  ffi::RemainingRets results;
+};
+
+ffi::Error to_ffi(const absl::Status& status) {
+  if (status.ok()) return ffi::Error::Success();
+  return {ffi::ErrorCode::kFailedPrecondition, std::string(status.message())};
+}
+
+ffi::Error run_collective(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                          ffi::Span<const int32_t> types, int64_t kind, int64_t op, int64_t root,
+                          int64_t group, int64_t label) {
+  return to_ffi(guarded([&] {
+    const Arguments call{operands, results};
+    const size_t count = types.size();
+    Collective collective{static_cast<Kind>(kind), static_cast<ReduceOp>(op),
+                          static_cast<int>(root),  call.number(count),
+                          static_cast<uint64_t>(label), {}};
+    for (size_t i = 0; i < count; ++i) {
+      const ffi::AnyBuffer input = call.operand(i);
+      collective.add(input.untyped_data(), call.result(i), static_cast<DType>(types[i]),
+                     input.dimensions().begin(), input.dimensions().size());
+    }
+    *static_cast<double*>(call.result(count)) = Group::find(group)->run(collective);
+  }));
+}
+
+ffi::Error run_blend(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                     ffi::Span<const int32_t> types) {
+  return to_ffi(guarded([&] {
+    const Arguments call{operands, results};
+    const size_t count = types.size();
+    for (size_t i = 0; i < count; ++i) {
+      blend(static_cast<DType>(types[i]), call.result(i), call.number(2 * count),
+            call.operand(i).untyped_data(), call.number(2 * count + 1),
+            call.operand(count + i).untyped_data(), call.operand(i).element_count());
+    }
+  }));
+}
+
+auto bind_lists() {
+  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<ffi::Span<const int32_t>>("types");
+}
+
+XLA_FFI_DEFINE_HANDLER(kCollectiveHandler, run_collective,
+                       bind_lists()
+                           .Attr<int64_t>("kind")
+                           .Attr<int64_t>("op")
+                           .Attr<int64_t>("root")
+                           .Attr<int64_t>("group")
+                           .Attr<int64_t>("label"));
+XLA_FFI_DEFINE_HANDLER(kBlendHandler, run_blend, bind_lists());
+XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kCollectiveTarget, "Host", kCollectiveHandler);
+XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kBlendTarget, "Host", kBlendHandler);
+
+}  // namespace
+}  // namespace shoal

@@ -1,0 +1,93 @@
+// The memory that the workers of one host share. It is an anonymous file (memfd): it has no name in
+// /dev/shm, does not count against that limit, and is gone when the last process that maps it ends.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "transport/signature.h"
+
+namespace shoal {
+
+inline constexpr size_t kCacheLine = 64;
+
+class Region {
+ public:
+  static constexpr int kMaxSize = 1024;
+  static constexpr size_t kOutboxBytes = 2 << 20;
+  static constexpr size_t kLaneDepth = 128;
+  static_assert(kMaxSize * kOutboxBytes <= UINT32_MAX);
+
+  struct Settings {
+    int size;
+    int cores;       // that the workers share
+    double timeout;  // seconds that a rank waits for another
+  };
+
+  struct Failure {
+    std::string reason;
+    int exited_rank;  // whose exit caused it, or -1
+  };
+
+  // The messages from one rank to another.
+  struct Lane {
+    // Message k, counted from 1, is at k % kLaneDepth: k in the upper half, and its offset from
+    // the first outbox in the lower.
+    alignas(kCacheLine) std::atomic<uint64_t> entries[kLaneDepth];
+    alignas(kCacheLine) std::atomic<uint64_t> released;
+  };
+
+  static std::shared_ptr<Region> create(const Settings& settings);
+  static std::shared_ptr<Region> open(const std::string& path);
+  ~Region();
+  Region(const Region&) = delete;
+  Region& operator=(const Region&) = delete;
+
+  // Where other processes of this user can open the region while this object lives.
+  std::string path() const;
+
+  const Settings& settings() const;
+  Lane& lane(int from, int to) const { return lanes_[from * size_ + to]; }
+  std::byte* outboxes() const { return outboxes_; }  // one after another, in rank order
+
+  void join(int rank);
+  int pid(int rank) const;  // of the process that joined, or 0
+  void mark_exited(int rank);
+  bool has_exited(int rank) const;
+
+  // The collective that a rank is in, or was last in. Empty while the rank is changing it.
+  void announce(int rank, const Signature& signature);
+  std::optional<Signature> announced(int rank) const;
+
+  // The first failure stands.
+  void fail(const Failure& failure);
+  std::optional<Failure> failure() const;
+
+  // A sleeper calls prepare_to_sleep(), looks at its condition once more, and then calls sleep() or
+  // stay_awake(). A waker changes the condition and then calls wake(). With sequentially consistent
+  // accesses on both sides, no wake-up is lost.
+  void prepare_to_sleep(int rank);
+  void stay_awake(int rank);
+  void sleep(int rank, double seconds);
+  void wake(int rank);
+
+ private:
+  struct Header;
+  struct Member;
+
+  Region() = default;
+  void map(size_t bytes);
+  size_t lay_out(int size);
+
+  int fd_ = -1;
+  size_t bytes_ = 0;
+  int size_ = 0;
+  Header* header_ = nullptr;
+  Member* members_ = nullptr;
+  Lane* lanes_ = nullptr;
+  std::byte* outboxes_ = nullptr;
+};
+
+}  // namespace shoal

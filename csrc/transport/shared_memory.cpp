@@ -1,0 +1,239 @@
+#include "transport/shared_memory.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+
+namespace shoal {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// A waiter spins, then offers its core to others, then sleeps. Waking a sleeper costs tens of
+// microseconds, so the second phase covers the usual skew between the workers of a training step.
+constexpr std::chrono::microseconds kSpin{20};
+constexpr std::chrono::microseconds kYield{1000};
+constexpr double kNapSeconds = 0.05;
+constexpr double kReportSeconds = 60;
+
+size_t tune(const char* n, size_t d) { const char* v = getenv(n); return v ? atol(v) : d; }
+
+constexpr int kNobody = -1;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
+// Only the owner writes, so this needs no locked instruction.
+void add(std::atomic<uint64_t>& counter, uint64_t amount) {
+  counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+}
+
+}  // namespace
+
+// The cache line before each message's data.
+struct alignas(kCacheLine) SharedMemory::Envelope {
+  Signature signature;
+  double weight;
+  std::atomic<uint32_t> readers;  // that have not yet released it
+  bool exclusive;
+};
+
+SharedMemory::SharedMemory(std::shared_ptr<Region> region, int rank)
+    : region_(std::move(region)),
+      rank_(rank),
+      crowded_(size() > region_->settings().cores),
+      ring_bytes_(tune("RING", Region::kOutboxBytes)),
+      peers_(size()) {
+  region_->join(rank);
+}
+
+Limits SharedMemory::limits() const {
+  // Workers that take turns on a core should do as much as possible in each turn.
+  static size_t seg = tune("SEG", 64 << 10);
+  return {ring_bytes_, Region::kLaneDepth, crowded_ ? size_t{256} << 10 : seg};
+}
+
+Traffic SharedMemory::sent() const { return {bytes_sent_, messages_sent_}; }
+
+void SharedMemory::begin(const Signature& signature, const Cancelled& cancelled) {
+  check_group();
+  signature_ = signature;
+  cancelled_ = &cancelled;
+  region_->announce(rank_, signature);
+}
+
+std::byte* SharedMemory::reserve(size_t bytes) {
+  static_assert(sizeof(Envelope) + kCacheLine <= kMessageOverhead);
+  const size_t length = sizeof(Envelope) + (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+  const size_t room = ring_bytes_ - next_position_ % ring_bytes_;
+  const uint64_t position = next_position_ + (length > room ? room : 0);
+  next_position_ = position + length;
+  while (!in_use_.empty() && in_use_.front() + ring_bytes_ < next_position_) {
+    const auto& readers = envelope(offset_of(in_use_.front())).readers;
+    await(kNobody, [&] { return readers == 0; });
+    in_use_.pop_front();
+  }
+  in_use_.push_back(position);
+  __builtin_prefetch(&envelope(offset_of(in_use_.front())));
+  reserved_bytes_ = bytes;
+  return reinterpret_cast<std::byte*>(&envelope(offset_of(position)) + 1);
+}
+
+void SharedMemory::send(const std::vector<int>& peers, double weight) {
+  const uint32_t offset = offset_of(in_use_.back());
+  const auto readers = static_cast<uint32_t>(peers.size());
+  new (&envelope(offset)) Envelope{signature_, weight, readers, readers == 1};
+  post(offset, peers, reserved_bytes_);
+}
+
+Message SharedMemory::receive(int peer) {
+  const uint64_t number = peers_[peer].received + 1;
+  const auto& slot = region_->lane(peer, rank_).entries[number % Region::kLaneDepth];
+  uint64_t entry;
+  await(peer, [&] { return (entry = slot) >> 32 == static_cast<uint32_t>(number); });
+  Envelope& message = envelope(peers_[peer].current = static_cast<uint32_t>(entry));
+  if (message.signature != signature_) {
+    fail(describe_mismatch(rank_, signature_, peer, message.signature));
+  }
+  return {reinterpret_cast<std::byte*>(&message + 1), message.weight, message.exclusive};
+}
+
+void SharedMemory::release(int peer) {
+  const uint32_t offset = peers_[peer].current;
+  const bool last = --envelope(offset).readers == 0;
+  advance(peer);
+  if (last) region_->wake(offset / Region::kOutboxBytes);
+}
+
+void SharedMemory::forward(int peer, const std::vector<int>& peers, size_t bytes, double weight) {
+  Envelope& message = envelope(peers_[peer].current);
+  if (message.exclusive) {
+    message.weight = weight;
+    message.exclusive = peers.size() == 1;
+  }
+  if (peers.size() > 1) message.readers += peers.size() - 1;
+  post(peers_[peer].current, peers, bytes);
+  advance(peer);
+}
+
+void SharedMemory::abort(const std::string& reason) { region_->fail({reason, kNobody}); }
+
+SharedMemory::Envelope& SharedMemory::envelope(uint32_t offset) const {
+  return *reinterpret_cast<Envelope*>(region_->outboxes() + offset);
+}
+
+uint32_t SharedMemory::offset_of(uint64_t position) const {
+  return rank_ * Region::kOutboxBytes + position % ring_bytes_;
+}
+
+void SharedMemory::post(uint32_t offset, const std::vector<int>& peers, size_t bytes) {
+  for (int peer : peers) {
+    Region::Lane& lane = region_->lane(rank_, peer);
+    const uint64_t number = ++peers_[peer].sent;
+    uint64_t& released = peers_[peer].known_released;
+    if (released + Region::kLaneDepth < number) {
+      await(peer, [&] { return (released = lane.released) + Region::kLaneDepth >= number; });
+    }
+    lane.entries[number % Region::kLaneDepth] = number << 32 | offset;
+    region_->wake(peer);
+  }
+  add(bytes_sent_, bytes * peers.size());
+  add(messages_sent_, peers.size());
+}
+
+void SharedMemory::advance(int peer) {
+  region_->lane(peer, rank_).released = ++peers_[peer].received;
+  region_->wake(peer);
+}
+
+// `peer` is the rank that can make `ready` true, if that is known.
+template <class Ready>
+void SharedMemory::await(int peer, const Ready& ready) {
+  if (ready()) return;
+  const Clock::time_point start = Clock::now();
+  while (!crowded_ && Clock::now() - start < kSpin) {
+    for (int i = 0; i < 16; ++i) {
+      if (ready()) return;
+      relax();
+    }
+  }
+  while (Clock::now() - start < kYield) {
+    sched_yield();
+    if (ready()) return;
+  }
+  for (double waited = 0, next_report = kReportSeconds;;) {
+    // Read first, because what the peer did before it exited still counts.
+    const bool exited = peer != kNobody && region_->has_exited(peer);
+    if (ready()) return;
+    check_group();
+    check_members();
+    if (exited) fail_exited(peer);
+    if (*cancelled_ && (*cancelled_)()) {
+      fail(concat("rank ", rank_, " was interrupted in ", describe(signature_)));
+    }
+    if (waited >= region_->settings().timeout) {
+      fail(describe_stall(peer, waited) + ". If that is normal, raise the launcher's timeout.");
+    }
+    if (waited >= next_report) {
+      std::fprintf(stderr, "shoal: %s\n", describe_stall(peer, waited).c_str());
+      next_report *= 2;
+    }
+    region_->prepare_to_sleep(rank_);
+    if (ready()) return region_->stay_awake(rank_);
+    const Clock::time_point before = Clock::now();
+    region_->sleep(rank_, kNapSeconds);
+    // Capped, so that the time a whole job spends suspended does not count as a peer's silence.
+    waited += std::min(Seconds(Clock::now() - before).count(), 2 * kNapSeconds);
+  }
+}
+
+void SharedMemory::check_group() const {
+  if (const auto failure = region_->failure()) throw Error(failure->reason);
+}
+
+// Ranks in different collectives can all be waiting to receive, so that no message exposes them.
+void SharedMemory::check_members() {
+  for (int peer = 0; peer < size(); ++peer) {
+    const bool exited = region_->has_exited(peer);
+    const auto theirs = region_->announced(peer);
+    if (theirs && theirs->sequence < signature_.sequence && exited) fail_exited(peer);
+    if (theirs && theirs->sequence == signature_.sequence && *theirs != signature_) {
+      fail(describe_mismatch(rank_, signature_, peer, *theirs));
+    }
+  }
+}
+
+std::string SharedMemory::describe_stall(int peer, double seconds) const {
+  std::string absent;
+  for (int other = 0; other < size(); ++other) {
+    const auto theirs = region_->announced(other);
+    if (theirs && theirs->sequence < signature_.sequence) {
+      absent += concat(absent.empty() ? "" : ", ", "rank ", other);
+    }
+  }
+  if (absent.empty()) absent = peer == kNobody ? "another rank" : concat("rank ", peer);
+  return concat("rank ", rank_, " has waited ", static_cast<int>(seconds), " s for ", absent, " in collective ",
+                signature_.sequence, ", ", describe(signature_));
+}
+
+void SharedMemory::fail_exited(int peer) {
+  fail(concat("rank ", peer, " exited while rank ", rank_, " was waiting for it in collective ",
+              signature_.sequence, ", ", describe(signature_)),
+       peer);
+}
+
+void SharedMemory::fail(const std::string& reason, int exited_rank) {
+  region_->fail({reason, exited_rank});
+  check_group();  // an earlier failure is the real cause
+  throw Error(reason);
+}
+
+}  // namespace shoal

@@ -1,0 +1,67 @@
+// The transport between the workers of one host. Each rank writes its messages into its own outbox,
+// a ring of fixed size, and tells each receiver where they are. A message with many receivers is
+// written once. A receiver reduces straight into a message and forwards it, so its cache lines
+// cross between cores once for each hop.
+#pragma once
+
+#include <deque>
+
+#include "transport/region.h"
+#include "transport/transport.h"
+
+namespace shoal {
+
+class SharedMemory final : public Transport {
+ public:
+  SharedMemory(std::shared_ptr<Region> region, int rank);
+
+  int rank() const override { return rank_; }
+  int size() const override { return region_->settings().size; }
+  Limits limits() const override;
+  Traffic sent() const override;
+  void begin(const Signature& signature, const Cancelled& cancelled) override;
+  std::byte* reserve(size_t bytes) override;
+  void send(const std::vector<int>& peers, double weight) override;
+  Message receive(int peer) override;
+  void release(int peer) override;
+  void forward(int peer, const std::vector<int>& peers, size_t bytes, double weight) override;
+  void abort(const std::string& reason) override;
+
+ private:
+  struct Peer {
+    uint64_t sent = 0;
+    uint64_t known_released = 0;  // of those sent; a lower bound that saves reading the lane
+    uint64_t received = 0;
+    uint32_t current = 0;  // the offset of the message that receive() last returned
+  };
+
+  struct Envelope;
+
+  Envelope& envelope(uint32_t offset) const;
+  uint32_t offset_of(uint64_t position) const;
+  void post(uint32_t offset, const std::vector<int>& peers, size_t bytes);
+  void advance(int peer);
+  template <class Ready>
+  void await(int peer, const Ready& ready);
+  void check_group() const;
+  void check_members();
+  std::string describe_stall(int peer, double seconds) const;
+  [[noreturn]] void fail_exited(int peer);
+  [[noreturn]] void fail(const std::string& reason, int exited_rank = -1);
+
+  const std::shared_ptr<Region> region_;
+  const int rank_;
+  const bool crowded_;  // more workers than cores
+  const size_t ring_bytes_;
+  std::vector<Peer> peers_;
+  // Positions count bytes since the start; modulo ring_bytes_, they are places in the outbox.
+  std::deque<uint64_t> in_use_;  // messages that may still have readers, oldest first
+  uint64_t next_position_ = 0;
+  size_t reserved_bytes_ = 0;
+  Signature signature_{};
+  const Cancelled* cancelled_ = nullptr;
+  std::atomic<uint64_t> bytes_sent_ = 0;
+  std::atomic<uint64_t> messages_sent_ = 0;
+};
+
+}  // namespace shoal

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstring>
+#include <string>
+
+#include "kernels/types.h"
+
+namespace shoal {
+
+enum class Kind : uint8_t { kAllReduce, kBroadcast, kAllGather, kBarrier };
+inline constexpr std::string_view kKindNames[] = {"all_reduce", "broadcast", "all_gather",
+                                                  "barrier"};
+
+inline std::string_view name(Kind kind) { return kKindNames[static_cast<size_t>(kind)]; }
+inline Kind parse_kind(std::string_view text) {
+  return parse<Kind>(kKindNames, text, "collective");
+}
+
+// What a rank believes the current collective to be. Every message carries one, so ranks that
+// disagree get an error and never each other's data.
+struct Signature {
+  uint64_t sequence;  // counts the group's collectives from 1
+  uint64_t elements;
+  uint64_t contents;  // a hash of every buffer's type and shape, and of the caller's label
+  uint64_t topology;  // a hash of the schedules in use
+  uint32_t group;
+  uint32_t buffers;
+  int32_t root;
+  Kind kind;
+  ReduceOp op;
+  DType dtype;  // of the first buffer
+  uint8_t unused;
+
+  bool operator!=(const Signature& other) const {
+    return std::memcmp(this, &other, sizeof *this) != 0;
+  }
+};
+static_assert(std::has_unique_object_representations_v<Signature>);
+
+std::string describe(const Signature& signature);
+
+std::string describe_mismatch(int rank, const Signature& own, int peer, const Signature& theirs);
+
+}  // namespace shoal

@@ -1,0 +1,62 @@
+// How the executor moves bytes. Messages from one rank to another arrive in the order sent.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "transport/signature.h"
+
+namespace shoal {
+
+// Asked now and then during a long wait. Returning true ends the wait, and the group with it.
+using Cancelled = std::function<bool()>;
+
+struct Message {
+  std::byte* data;
+  double weight;   // of the contributions that the data holds
+  bool exclusive;  // no other rank reads it, so it may be overwritten and forwarded
+};
+
+// The same on every rank. A sender that stays within these never waits for its receivers.
+struct Limits {
+  size_t staging_bytes;      // for the messages that it wrote, until every reader releases them
+  size_t messages_per_peer;  // unreleased messages
+  size_t segment_bytes;      // the message size that moves data fastest
+};
+inline constexpr size_t kMessageOverhead = 128;  // staging bytes beyond a message's own
+
+struct Traffic {
+  uint64_t bytes = 0;
+  uint64_t messages = 0;
+};
+
+// Used by one thread at a time, apart from abort(). Any wait throws Error once the group has failed.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  virtual Limits limits() const = 0;
+  virtual Traffic sent() const = 0;
+
+  // Opens a collective. Its messages carry `signature`, and receive() accepts no other.
+  // `cancelled` must outlive the collective.
+  virtual void begin(const Signature& signature, const Cancelled& cancelled) = 0;
+
+  // Returns memory for the next message, which the caller fills and then sends.
+  virtual std::byte* reserve(size_t bytes) = 0;
+  virtual void send(const std::vector<int>& peers, double weight) = 0;
+
+  // Returns the oldest message from `peer`, which is valid until it is released.
+  virtual Message receive(int peer) = 0;
+  virtual void release(int peer) = 0;
+  // In place of release(): sends that message on without copying it. Only an exclusive message can
+  // change its weight.
+  virtual void forward(int peer, const std::vector<int>& peers, size_t bytes, double weight) = 0;
+
+  // Fails the group on every rank, for good.
+  virtual void abort(const std::string& reason) = 0;
+};
+
+}  // namespace shoal

@@ -1,0 +1,19 @@
+from collections.abc import Mapping
+from itertools import permutations
+
+from shoal_plugins.topologies.clique import Clique
+
+import shoal
+
+SMALL = 32 * 1024
+
+
+class Auto(Clique):
+    """Chooses by size: one direct exchange for small data, and a clique for the rest.
+
+    In the exchange every rank reduces all the data, which saves a round.
+    """
+
+    def routes(self, cluster: shoal.Cluster) -> Mapping[int, shoal.Rounds]:
+        exchange = [[shoal.Add(*pair) for pair in permutations(range(cluster.size), 2)]]
+        return {0: exchange, SMALL // cluster.size: self.rounds(cluster)}
