@@ -1,62 +1,83 @@
-"""One rank of the all-reduce benchmark: python all_reduce.py shoal|mpi
+"""One rank of the all-reduce benchmark, started by an MPI's mpiexec.
 
-Rank 0 prints JSON: seconds per call, by mode and bytes.
+MPI and Shoal take turns in the same processes, on the same arrays. A virtual machine's cores move
+closer together and further apart from second to second, so only neighbouring samples compare.
 """
 
 import json
-import statistics
+import os
+import site
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from mpi4py import MPI
+
+for folder in sys.argv[1:]:  # this environment holds only MPI; Shoal and NumPy are in these
+    site.addsitedir(folder)
+
+import numpy as np  # noqa: E402
+from benchmarks.timing import take_turns  # noqa: E402
+
+import shoal  # noqa: E402
+from shoal import environment  # noqa: E402
+from shoal.launch.job import DEFAULT_TIMEOUT  # noqa: E402
+from shoal.native import native  # noqa: E402
 
 SIZES = (4_000, 60_000, 250_000, 1_100_000, 4_000_000, 17_000_000, 102_000_000)
-SAMPLES = 9
-SAMPLE_BYTES = 20_000_000
+SAMPLE_BYTES = 40_000_000
+WORLD = MPI.COMM_WORLD
 
 
-def main(library: str) -> None:
-    all_reduce: Callable[[Any, Any], Any]
-    if library == "mpi":
-        from mpi4py import MPI
+def contenders(x: Any, out: Any, calls: int) -> dict[str, Callable[[], None]]:
+    source = MPI.IN_PLACE if x is out else x
 
-        world = MPI.COMM_WORLD
-        rank, size, barrier = world.rank, world.size, world.Barrier
+    def with_mpi() -> None:
+        for _ in range(calls):
+            WORLD.Allreduce(source, out)
 
-        def all_reduce(x: Any, out: Any) -> None:
-            world.Allreduce(MPI.IN_PLACE if x is out else x, out)
-    else:
-        import shoal
-
-        rank, size, barrier = shoal.rank(), shoal.size(), shoal.barrier
-
-        def all_reduce(x: Any, out: Any) -> None:
+    def with_shoal() -> None:
+        for _ in range(calls):
             shoal.all_reduce(x, out=out)
 
-    results: dict[str, dict[int, float]] = {"in place": {}, "out of place": {}}
-    for nbytes in SIZES:
-        x = np.empty(nbytes // 4, np.float32)
-        for mode, out in (("in place", x), ("out of place", np.zeros_like(x))):
-            x[:] = rank + 1
-            all_reduce(x, out)
-            if not (out == size * (size + 1) // 2).all():
-                raise RuntimeError(f"{library} gave a wrong sum of {nbytes} bytes")
-            x[:] = 0  # so that repeated sums in place stay finite
-            calls = min(2000, max(1, SAMPLE_BYTES // nbytes))
-            samples = []
-            for _ in range(1 + SAMPLES):
-                barrier()
-                start = time.perf_counter()
-                for _ in range(calls):
-                    all_reduce(x, out)
-                barrier()
-                samples.append((time.perf_counter() - start) / calls)
-            results[mode][nbytes] = statistics.median(samples[1:])
-    if rank == 0:
+    return {"mpi": with_mpi, "auto": with_shoal, "ring": with_shoal}
+
+
+def measure(nbytes: int, in_place: bool) -> dict[str, list[float]]:
+    x = np.empty(nbytes // 4, np.float32)
+    out = x if in_place else np.empty_like(x)
+    once = contenders(x, out, 1)
+
+    def prepare(name: str) -> None:
+        if name != "mpi":
+            shoal.set_topology(name)
+        WORLD.Barrier()
+        once[name]()  # so that each contender finds the caches as it leaves them
+
+    for name in once:
+        out[:] = 0
+        x[:] = np.arange(x.size) % 1000 + WORLD.rank
+        prepare(name)
+        if (out != np.arange(x.size) % 1000 * WORLD.size + sum(range(WORLD.size))).any():
+            raise RuntimeError(f"{name} gave a wrong sum of {nbytes} bytes")
+    calls = min(2000, max(1, SAMPLE_BYTES // nbytes))
+    samples = take_turns(contenders(x, out, calls), turns=21, prepare=prepare)
+    return {name: [seconds / calls for seconds in times] for name, times in samples.items()}
+
+
+def main() -> None:
+    region = native.Region(WORLD.size, os.cpu_count() or 1, DEFAULT_TIMEOUT)
+    os.environ[environment.REGION] = WORLD.bcast(region.path)
+    os.environ[environment.RANK] = str(WORLD.rank)
+    os.environ[environment.SIZE] = str(WORLD.size)
+    results = [
+        {"bytes": nbytes, "in_place": in_place, "samples": measure(nbytes, in_place)}
+        for in_place in (True, False)
+        for nbytes in SIZES
+    ]
+    if WORLD.rank == 0:
         print(json.dumps(results))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

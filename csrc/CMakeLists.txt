@@ -4,8 +4,10 @@ find_package(Threads REQUIRED)
 add_library(shoal_core SHARED
   collectives/executor.cpp
   collectives/group.cpp
+  collectives/store.cpp
   kernels/kernels.cpp
   transport/region.cpp
+  transport/shared_file.cpp
   transport/shared_memory.cpp
   transport/signature.cpp)
 target_include_directories(shoal_core PUBLIC .)

@@ -13,8 +13,65 @@ from shoal.comm.collectives import (
 )
 from shoal.comm.group import Group, set_topology, world
 from shoal.comm.topology import Add, Cluster, Copy, Rounds, Topology
+from shoal.data.dataset import Array, Dataset, Split
+from shoal.data.download import download
 from shoal.environment import local_rank, local_size, rank, size
-from shoal.errors import CollectiveError, ConfigError, DataError, PluginError, ShoalError
+from shoal.errors import (
+    CollectiveError,
+    ConfigError,
+    DataError,
+    InstallationError,
+    PluginError,
+    ShoalError,
+)
 from shoal.launch.reports import watch_exits as _watch_exits
+from shoal.plugins import create
+from shoal.sync.algorithm import Algorithm, Switch, Tensors
+from shoal.sync.api import alone, average, averaged, broadcast_variables, distribute, flush
+from shoal.sync.batch import examples
+from shoal.train.model import Model
+
+__all__ = [
+    "Add",
+    "Algorithm",
+    "Array",
+    "Cluster",
+    "CollectiveError",
+    "ConfigError",
+    "Copy",
+    "DataError",
+    "Dataset",
+    "Group",
+    "InstallationError",
+    "Model",
+    "PluginError",
+    "Rounds",
+    "ShoalError",
+    "Split",
+    "Switch",
+    "Tensors",
+    "Topology",
+    "all_gather",
+    "all_reduce",
+    "alone",
+    "average",
+    "averaged",
+    "barrier",
+    "blend",
+    "broadcast",
+    "broadcast_variables",
+    "create",
+    "distribute",
+    "download",
+    "examples",
+    "flush",
+    "local_rank",
+    "local_size",
+    "rank",
+    "set_topology",
+    "size",
+    "start_all_reduce",
+    "world",
+]
 
 _watch_exits()

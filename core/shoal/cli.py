@@ -59,7 +59,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("command", nargs=argparse.REMAINDER, help="such as: python train.py")
     run.set_defaults(action=_run)
 
-    commands.add_parser("list", help="show the plugins and their options").set_defaults(action=_list)
+    commands.add_parser("list", help="show the plugins and their options").set_defaults(
+        action=_list
+    )
     commands.add_parser("info", help="show what was built and is in use").set_defaults(action=_info)
     return parser
 

@@ -31,8 +31,9 @@ class InstallationError(ShoalError, ImportError):
 class WorkerError(ShoalError):
     """A worker failed, so the launcher stopped the job."""
 
-    def __init__(self, message: str, exit_code: int) -> None:
+    def __init__(self, message: str, exit_code: int, refused: bool = False) -> None:
         super().__init__(message)
+        self.refused = refused  # the worker rejected its input, and did not crash
         self.exit_code = exit_code
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from shoal.comm.group import Group
+from shoal.comm.store import Store
 from shoal.errors import InstallationError
 from shoal.native import REBUILD, native
 
@@ -43,16 +44,47 @@ def collective(
 ) -> tuple[list[Tensor], Tensor]:
     """One op for a list of tensors. Returns their results and the contributors' total weight."""
     group.plan(kind, root)
+    return _communicate(group, group.handle.id, kind, values, number(weight), op, root)
+
+
+def publish(store: Store, values: Sequence[Any]) -> Tensor:
+    """Make `values` this rank's latest version. Returns a tensor that depends on that."""
+    return _communicate(store.group, store.id, "publish", values, number(0))[1]
+
+
+def fetch(store: Store, values: Sequence[Any], peer: Any, a: Any, b: Any) -> list[Tensor]:
+    """`a * values + b * theirs`, where theirs is `peer`'s latest version."""
+    numbers = tf.stack([number(peer), number(a), number(b)])
+    return _communicate(store.group, store.id, "fetch", values, numbers)[0]
+
+
+def marker() -> Any:
+    """An op that does nothing, but has a place in the order of a session's collectives."""
+    position, _ = _place_in_session()
+    return tf.no_op() if position < 0 else _library.shoal_marker(position=position)
+
+
+def _communicate(
+    group: Group,
+    target: int,
+    kind: str,
+    values: Sequence[Any],
+    numbers: Tensor,
+    op: str = "sum",
+    root: int = 0,
+) -> tuple[list[Tensor], Tensor]:
     tensors = [tf.convert_to_tensor(value) for value in values]
+    order = _order(group)
     position, label = _place_in_session()
-    results, total_weight = _library.shoal_collective(
+    results, total_weight = _library.shoal_communicate(
         tensors,
-        _number(weight),
-        _order(group),
+        numbers,
+        order,
+        R=[] if kind == "publish" else [tensor.dtype for tensor in tensors],
         kind=kind,
         reduction=op,
         root=root,
-        group=group.handle.id,
+        target=target,
         label=label,
         position=position,
     )
@@ -64,10 +96,10 @@ def blend(xs: Sequence[Any], ys: Sequence[Any], a: Any, b: Any) -> list[Tensor]:
         return []
     xs = [tf.convert_to_tensor(x) for x in xs]
     ys = [tf.convert_to_tensor(y, x.dtype) for x, y in zip(xs, ys, strict=True)]
-    return list(_library.shoal_blend(xs, ys, _number(a), _number(b)))
+    return list(_library.shoal_blend(xs, ys, number(a), number(b)))
 
 
-def _number(value: Any) -> Tensor:
+def number(value: Any) -> Tensor:
     # tf.cast would round a Python float to float32 first.
     return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
 
@@ -101,5 +133,5 @@ def _place_in_session() -> tuple[int, int]:
         return -1, 0
     graph = tf.compat.v1.get_default_graph()
     if tf.inside_function() or graph._get_control_flow_context() is not None:
-        return -1, zlib.crc32(graph.unique_name("ShoalCollective", mark_as_used=False).encode())
+        return -1, zlib.crc32(graph.unique_name("ShoalCommunicate", mark_as_used=False).encode())
     return graph.version, 0

@@ -6,9 +6,6 @@ namespace {
 // Within these, a weighted sum of 16-bit values neither overflows nor underflows its partial type.
 constexpr double kLeastWeight = 1e-12, kGreatestWeight = 1e12;
 
-std::mutex registry_mutex;
-std::map<uint32_t, std::weak_ptr<Group>> registry;
-
 // Chunks start on cache lines of the data, so that each rank reduces whole lines.
 size_t chunk_length(size_t elements, size_t element_size, const Plan& plan) {
   const size_t grain = 64 / element_size;
@@ -50,15 +47,9 @@ class Group::Turn {
 Group::Group(uint32_t id, std::unique_ptr<Transport> transport)
     : id_(id), transport_(std::move(transport)), executor_(*transport_) {}
 
-void Group::publish(const std::shared_ptr<Group>& group) {
-  const std::lock_guard lock(registry_mutex);
-  registry[group->id()] = group;
-}
-
-std::shared_ptr<Group> Group::find(uint32_t id) {
-  const std::lock_guard lock(registry_mutex);
-  if (auto group = registry[id].lock()) return group;
-  throw Error(concat("group ", id, " does not exist in this process"));
+Registry<Group>& Group::registry() {
+  static Registry<Group> groups;
+  return groups;
 }
 
 void Group::set_topology(Topology topology, const Cancelled& cancelled) {

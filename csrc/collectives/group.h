@@ -11,6 +11,7 @@
 
 #include "collectives/collective.h"
 #include "collectives/executor.h"
+#include "collectives/registry.h"
 
 namespace shoal {
 
@@ -30,9 +31,7 @@ class Group {
  public:
   Group(uint32_t id, std::unique_ptr<Transport> transport);
 
-  // TensorFlow's ops hold only a group's id, and find the group when they run.
-  static void publish(const std::shared_ptr<Group>& group);
-  static std::shared_ptr<Group> find(uint32_t id);
+  static Registry<Group>& registry();
 
   uint32_t id() const { return id_; }
   int rank() const { return transport_->rank(); }

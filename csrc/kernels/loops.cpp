@@ -1,10 +1,17 @@
 // Compiled once for each instruction set, which SHOAL_TABLE and SHOAL_INSTRUCTION_SET name. The
-// loops work on blocks of a fixed length that the compiler keeps in vector registers.
+// loops are written so that the compiler vectorises them.
 #include "kernels/elements.h"
 #include "kernels/kernels.h"
 
 #if defined(__F16C__)
 #include <immintrin.h>
+#endif
+
+// A result either is an operand or overlaps none, so no iteration depends on another.
+#if defined(__clang__)
+#define SHOAL_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define SHOAL_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
 #endif
 
 namespace shoal {
@@ -88,8 +95,49 @@ struct Reduce {
     store<T>(task, total, at, n);
   }
 
+  // With the number of operands known, values go from load to store without leaving registers.
+  template <size_t kOperands, bool kTwoResults, bool kDivide>
+  static void fused(const Reduction& task) {
+    const T* inputs[kOperands];
+    T weights[kOperands];
+    for (size_t k = 0; k < kOperands; ++k) {
+      inputs[k] = static_cast<const T*>(task.operands[k].data);
+      weights[k] = task.operands[k].partial ? 1 : task.operands[k].weight;
+    }
+    const auto term = [&](size_t k, size_t i) __attribute__((always_inline)) {
+      if constexpr (kMean) return Op::weigh(inputs[k][i], weights[k]);
+      return inputs[k][i];
+    };
+    T *first = static_cast<T*>(task.results[0]), *second = static_cast<T*>(task.results[1]);
+    const T total_weight = task.total_weight;
+    SHOAL_INDEPENDENT_ITERATIONS
+    for (size_t i = 0, n = task.count; i < n; ++i) {
+      T total = term(0, i);
+      for (size_t k = 1; k < kOperands; ++k) total = Op::combine(total, term(k, i));
+      if constexpr (kDivide) total = Op::divide(total, total_weight);
+      first[i] = total;
+      if constexpr (kTwoResults) second[i] = total;
+    }
+  }
+
+  template <size_t kOperands>
+  static void fused(const Reduction& task) {
+    if (kMean && task.finish) {
+      return task.results[1] ? fused<kOperands, true, kMean>(task)
+                             : fused<kOperands, false, kMean>(task);
+    }
+    task.results[1] ? fused<kOperands, true, false>(task) : fused<kOperands, false, false>(task);
+  }
+
   static void run(const Reduction& given) {
     const Reduction task = given;  // a local copy, which the stores cannot alias
+    if constexpr (std::is_floating_point_v<T>) {
+      if (task.operand_count == 2) return fused<2>(task);
+      if (task.operand_count == 3) return fused<3>(task);
+      if (task.operand_count == 4) return fused<4>(task);
+    } else if constexpr (std::is_same_v<T, Partial>) {
+      if (task.operand_count == 2) return fused<2>(task);
+    }
     size_t at = 0;
     for (; at + kBlock<Partial> <= task.count; at += kBlock<Partial>) {
       block(task, at, kBlock<Partial>);
@@ -100,26 +148,26 @@ struct Reduce {
   static constexpr Reducer kReducer = {run, sizeof(Partial)};
 };
 
-template <class T, class Real = typename Blend<T>::Real>
-SHOAL_ELEMENT void blend_block(T* result, Real a, const T* x, Real b, const T* y, size_t n) {
-  Real left[kBlock<Real>], right[kBlock<Real>];
-  convert_block(left, x, n);
-  convert_block(right, y, n);
-  for (size_t i = 0; i < n; ++i) left[i] = Blend<T>::combine(a, left[i], b, right[i]);
-  convert_block(result, left, n);
-}
-
 template <class T>
 void run_blend(void* result, double a, const void* x, double b, const void* y, size_t count) {
-  constexpr size_t kLength = kBlock<typename Blend<T>::Real>;
-  const auto block = [&](size_t at, size_t n) __attribute__((always_inline)) {
-    blend_block<T, typename Blend<T>::Real>(static_cast<T*>(result) + at, a,
-                                            static_cast<const T*>(x) + at, b,
-                                            static_cast<const T*>(y) + at, n);
-  };
+  using Real = typename Blend<T>::Real;
+  T* out = static_cast<T*>(result);
+  const T *left = static_cast<const T*>(x), *right = static_cast<const T*>(y);
   size_t at = 0;
-  for (; at + kLength <= count; at += kLength) block(at, kLength);
-  if (at < count) block(at, count - at);
+  if constexpr (std::is_same_v<T, Float16>) {  // in blocks, to use the conversion instructions
+    constexpr size_t n = kBlock<Real>;
+    for (; at + n <= count; at += n) {
+      Real xs[n], ys[n];
+      convert_block(xs, left + at, n);
+      convert_block(ys, right + at, n);
+      for (size_t i = 0; i < n; ++i) xs[i] = Blend<T>::combine(a, xs[i], b, ys[i]);
+      convert_block(out + at, xs, n);
+    }
+  }
+  SHOAL_INDEPENDENT_ITERATIONS
+  for (size_t i = at; i < count; ++i) {
+    out[i] = convert<T>(Blend<T>::combine(a, convert<Real>(left[i]), b, convert<Real>(right[i])));
+  }
 }
 
 template <class... T>

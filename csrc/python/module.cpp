@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "collectives/group.h"
+#include "collectives/store.h"
 #include "python/arrays.h"
 #include "transport/shared_memory.h"
 
@@ -162,6 +163,7 @@ PYBIND11_MODULE(_native, module) {
   });
 
   module.attr("tensorflow_version") = SHOAL_TENSORFLOW_VERSION;
+  module.attr("cache_line") = kCacheLine;
   module.attr("max_workers") = Region::kMaxSize;
   module.def("instruction_set", [] { return kernels().instruction_set; });
   module.def("instruction_sets", [] {
@@ -173,10 +175,10 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Region, std::shared_ptr<Region>>(module, "Region")
       .def(py::init([](int size, int cores, double timeout) {
-             return Region::create({size, cores, timeout});
+             return std::make_shared<Region>(Region::Settings{size, cores, timeout});
            }),
            "size"_a, "cores"_a, "timeout"_a)
-      .def_static("open", Region::open)
+      .def_static("open", [](const std::string& path) { return std::make_shared<Region>(path); })
       .def_property_readonly("path", &Region::path)
       .def("pid", &Region::pid)
       .def("mark_exited", &Region::mark_exited)
@@ -191,7 +193,7 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init([](uint32_t id, std::shared_ptr<Region> region, int rank) {
         auto group =
             std::make_shared<Group>(id, std::make_unique<SharedMemory>(std::move(region), rank));
-        Group::publish(group);
+        Group::registry().add(id, group);
         return group;
       }))
       .def_property_readonly("id", &Group::id)
@@ -202,6 +204,19 @@ PYBIND11_MODULE(_native, module) {
                              [](const Group& group) { return group.sent().messages; })
       .def("set_topology", set_topology)
       .def("run", run);
+
+  py::class_<SharedFile, std::shared_ptr<SharedFile>>(module, "SharedFile")
+      .def(py::init<std::string>())
+      .def_property_readonly("path", &SharedFile::path);
+
+  py::class_<Store, std::shared_ptr<Store>>(module, "Store")
+      .def(py::init(
+          [](uint32_t id, std::shared_ptr<SharedFile> file, int rank, int size, size_t bytes) {
+            auto store = std::make_shared<Store>(std::move(file), rank, size, bytes);
+            Store::registry().add(id, store);
+            return store;
+          }))
+      .def_static("create_file", Store::create_file);
 
   py::class_<Pending>(module, "Pending")
       .def(py::init<std::shared_ptr<Group>, std::string_view, py::handle, py::handle,

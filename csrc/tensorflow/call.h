@@ -2,6 +2,7 @@
 #pragma once
 
 #include "collectives/group.h"
+#include "collectives/store.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
 namespace shoal {
@@ -43,24 +44,52 @@ inline void require_blendable(const tensorflow::TensorShape& x, const tensorflow
   if (x != y) throw Error(concat("cannot blend shapes ", x.DebugString(), " and ", y.DebugString()));
 }
 
-struct CollectiveAttributes {
-  CollectiveAttributes() = default;
-  explicit CollectiveAttributes(tensorflow::OpKernelConstruction* context)
-      : kind(parse_kind(attribute<std::string>(context, "kind"))),
-        op(parse_reduce_op(attribute<std::string>(context, "reduction"))),
-        root(attribute<int>(context, "root")),
-        group(attribute<int>(context, "group")),
-        label(attribute<int64_t>(context, "label")) {}
+// The attributes of a ShoalCommunicate op: a collective on a group, or an access to a store. It is
+// trivially copyable, so that XLA can carry it as bytes.
+struct Communication {
+  enum class Access : uint8_t { kCollective, kPublish, kFetch };
 
-  Collective collective(double weight) const {
-    return {kind, op, root, weight, static_cast<uint64_t>(label), {}};
+  Communication() = default;
+  explicit Communication(tensorflow::OpKernelConstruction* context)
+      : op(parse_reduce_op(attribute<std::string>(context, "reduction"))),
+        root(attribute<int>(context, "root")),
+        target(attribute<int>(context, "target")),
+        label(attribute<int64_t>(context, "label")) {
+    const auto text = attribute<std::string>(context, "kind");
+    access = text == "publish" ? Access::kPublish
+             : text == "fetch" ? Access::kFetch
+                               : Access::kCollective;
+    if (access == Access::kCollective) kind = parse_kind(text);
   }
 
-  Kind kind;
-  ReduceOp op;
-  int root;
-  int group;
-  int64_t label;
+  bool has_results() const { return access != Access::kPublish; }
+  bool gathers() const { return kind == Kind::kAllGather; }
+  int group_size() const { return Group::registry().find(target)->size(); }
+
+  // To which the caller adds the buffers.
+  Collective empty_call() const { return {kind, op, root, 1, label, {}}; }
+
+  // `numbers` is a fetch's peer and coefficients, and otherwise the weight.
+  double run(Collective& call, const double* numbers, size_t count, const Cancelled& stop) const {
+    if (count != (access == Access::kFetch ? 3 : 1)) {
+      throw Error("a weight, a peer or a coefficient must be a single number");
+    }
+    if (access == Access::kCollective) {
+      call.weight = numbers[0];
+      return Group::registry().find(target)->run(call, stop);
+    }
+    const std::shared_ptr<Store> store = Store::registry().find(target);
+    if (access == Access::kPublish) store->publish(call);
+    if (access == Access::kFetch) store->fetch(call, numbers[0], numbers[1], numbers[2]);
+    return 0;
+  }
+
+  Access access = Access::kCollective;
+  Kind kind = Kind::kBarrier;
+  ReduceOp op = ReduceOp::kSum;
+  int root = 0;
+  int target = 0;
+  uint64_t label = 0;
 };
 
 }  // namespace shoal

@@ -13,7 +13,7 @@ using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
 using tensorflow::shape_inference::InferenceContext;
 
-absl::Status collective_shapes(InferenceContext* context) {
+absl::Status communication_shapes(InferenceContext* context) {
   std::string kind;
   TF_RETURN_IF_ERROR(context->GetAttr("kind", &kind));
   const int count = context->num_outputs() - 1;
@@ -40,22 +40,23 @@ absl::Status blend_shapes(InferenceContext* context) {
 
 // `order` is a variable that stands for the group. TensorFlow runs the ops that take one variable
 // in program order, across branches, loops and calls. `position` does the same for session graphs:
-// see session_order.cpp.
-REGISTER_OP("ShoalCollective")
+// see session_order.cpp. R is T, or empty for a publish.
+REGISTER_OP("ShoalCommunicate")
     .Input("tensors: T")
-    .Input("weight: double")
+    .Input("numbers: double")
     .Input("order: resource")
-    .Output("results: T")
+    .Output("results: R")
     .Output("total_weight: double")
     .Attr("T: list(type) >= 0")
+    .Attr("R: list(type) >= 0")
     .Attr("kind: string")
     .Attr("reduction: string")
     .Attr("root: int")
-    .Attr("group: int")
+    .Attr("target: int")
     .Attr("label: int")
     .Attr("position: int")
     .SetIsStateful()
-    .SetShapeFn(collective_shapes);
+    .SetShapeFn(communication_shapes);
 
 REGISTER_OP("ShoalBlend")
     .Input("x: T")
@@ -73,11 +74,11 @@ double scalar(const Tensor& tensor, const char* what) {
   return tensor.flat<double>()(0);
 }
 
-class CollectiveKernel : public OpKernel {
+class CommunicateKernel : public OpKernel {
  public:
-  explicit CollectiveKernel(OpKernelConstruction* context) : OpKernel(context) {
+  explicit CommunicateKernel(OpKernelConstruction* context) : OpKernel(context) {
     OP_REQUIRES_OK(context, guarded([&] {
-                     attributes_ = CollectiveAttributes(context);
+                     communication_ = Communication(context);
                      types_ = element_types(context);
                    }));
   }
@@ -88,31 +89,33 @@ class CollectiveKernel : public OpKernel {
 
  private:
   void run(OpKernelContext* context) {
-    const std::shared_ptr<Group> group = Group::find(attributes_.group);
     const int count = types_.size();
-    Collective collective = attributes_.collective(scalar(context->input(count), "a weight"));
-    collective.buffers.reserve(count);
+    Collective call = communication_.empty_call();
+    call.buffers.reserve(count);
     for (int i = 0; i < count; ++i) {
       const Tensor& input = context->input(i);
-      Tensor* output;
-      if (collective.kind == Kind::kAllGather) {
+      Tensor* output = nullptr;
+      if (communication_.gathers()) {
         tensorflow::TensorShape shape = input.shape();
-        shape.InsertDim(0, group->size());
+        shape.InsertDim(0, communication_.group_size());
         require(context->allocate_output(i, shape, &output));
-      } else {
+      } else if (communication_.has_results()) {
         require(context->forward_input_or_allocate_output({i}, i, input.shape(), &output));
       }
       const auto shape = input.shape().dim_sizes();
-      collective.add(input.data(), output->data(), types_[i], shape.data(), shape.size());
+      call.add(input.data(), output ? output->data() : nullptr, types_[i], shape.data(),
+               shape.size());
     }
     Tensor* total_weight;
-    require(context->allocate_output(count, {}, &total_weight));
-    total_weight->scalar<double>()() = group->run(collective, [context] {
-      return context->cancellation_manager() && context->cancellation_manager()->IsCancelled();
-    });
+    require(context->allocate_output(context->num_outputs() - 1, {}, &total_weight));
+    const auto numbers = context->input(count).flat<double>();
+    total_weight->scalar<double>()() =
+        communication_.run(call, numbers.data(), numbers.size(), [context] {
+          return context->cancellation_manager() && context->cancellation_manager()->IsCancelled();
+        });
   }
 
-  CollectiveAttributes attributes_;
+  Communication communication_;
   std::vector<DType> types_;
 };
 
@@ -143,7 +146,7 @@ class BlendKernel : public OpKernel {
   std::vector<DType> types_;
 };
 
-REGISTER_KERNEL_BUILDER(Name("ShoalCollective").Device(tensorflow::DEVICE_CPU), CollectiveKernel);
+REGISTER_KERNEL_BUILDER(Name("ShoalCommunicate").Device(tensorflow::DEVICE_CPU), CommunicateKernel);
 REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU), BlendKernel);
 
 }  // namespace

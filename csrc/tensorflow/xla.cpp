@@ -19,8 +19,22 @@ using tensorflow::OpKernelConstruction;
 using tensorflow::XlaOpKernel;
 using tensorflow::XlaOpKernelContext;
 
-constexpr char kCollectiveTarget[] = "shoal_collective";
+constexpr char kCommunicateTarget[] = "shoal_communicate";
 constexpr char kBlendTarget[] = "shoal_blend";
+
+// An attribute of a custom call, in MLIR's syntax. The handler gets it as Bytes.
+using Bytes = ffi::Span<const int8_t>;
+std::string bytes_attribute(const char* name, const void* data, size_t length) {
+  std::string text = concat(name, " = array<i8");
+  for (size_t i = 0; i < length; ++i) {
+    text += concat(i == 0 ? ": " : ", ", int{static_cast<const int8_t*>(data)[i]});
+  }
+  return text + ">";
+}
+
+std::string types_attribute(const std::vector<DType>& types) {
+  return bytes_attribute("types", types.data(), types.size());
+}
 
 // Builds a custom call. Layouts are fixed as row-major, so that every rank's bytes line up.
 class CustomCall {
@@ -44,15 +58,11 @@ class CustomCall {
     add_result(add_operand(operand));
   }
 
-  xla::XlaOp emit(const char* target, const std::vector<DType>& types,
-                  const std::string& attributes, bool has_side_effect) {
-    std::string codes;
-    for (DType type : types) codes += concat(codes.empty() ? ": " : ", ", static_cast<int>(type));
+  xla::XlaOp emit(const char* target, const std::string& attributes, bool has_side_effect) {
     return xla::CustomCallWithLayout(
         builder_, target, operands_, xla::ShapeUtil::MakeTupleShape(result_shapes_),
-        operand_shapes_, concat("{", attributes, "types = array<i32", codes, ">}"), has_side_effect,
-        aliases_, nullptr, xla::CustomCallSchedule::SCHEDULE_NONE,
-        xla::CustomCallApiVersion::API_VERSION_TYPED_FFI);
+        operand_shapes_, concat("{", attributes, "}"), has_side_effect, aliases_, nullptr,
+        xla::CustomCallSchedule::SCHEDULE_NONE, xla::CustomCallApiVersion::API_VERSION_TYPED_FFI);
   }
 
  private:
@@ -62,11 +72,11 @@ class CustomCall {
   std::vector<std::pair<xla::ShapeIndex, std::pair<int64_t, xla::ShapeIndex>>> aliases_;
 };
 
-class CollectiveCompiler : public XlaOpKernel {
+class CommunicateCompiler : public XlaOpKernel {
  public:
-  explicit CollectiveCompiler(OpKernelConstruction* context) : XlaOpKernel(context) {
+  explicit CommunicateCompiler(OpKernelConstruction* context) : XlaOpKernel(context) {
     OP_REQUIRES_OK(context, guarded([&] {
-                     attributes_ = CollectiveAttributes(context);
+                     communication_ = Communication(context);
                      types_ = element_types(context);
                    }));
   }
@@ -80,36 +90,34 @@ class CollectiveCompiler : public XlaOpKernel {
     const int count = types_.size();
     CustomCall call(context);
     for (int i = 0; i < count; ++i) {
-      if (attributes_.kind == Kind::kAllGather) {
-        const int size = Group::find(attributes_.group)->size();
-        call.add_result(
-            xla::ShapeUtil::PrependMajorDimension(size, call.add_operand(context->Input(i))));
-      } else {
+      if (communication_.gathers()) {
+        call.add_result(xla::ShapeUtil::PrependMajorDimension(
+            communication_.group_size(), call.add_operand(context->Input(i))));
+      } else if (communication_.has_results()) {
         call.add_in_place(context->Input(i));
+      } else {
+        call.add_operand(context->Input(i));
       }
     }
-    call.add_result(call.add_operand(xla::Reshape(context->Input(count), {})));
+    call.add_operand(context->Input(count));
+    call.add_result(xla::ShapeUtil::MakeShape(xla::F64, {}));
 
     // XLA drops control edges. Passing the group's variable through each call keeps their order.
     tensorflow::XlaResource* order;
     require(context->GetResourceInput(count + 1, &order));
     call.add_in_place(order->initialized() ? order->value()
                                            : xla::ConstantR0<int64_t>(context->builder(), 0));
-    const auto integer = [](const char* name, auto value) {
-      return concat(name, " = ", static_cast<int64_t>(value), " : i64, ");
-    };
-    const xla::XlaOp results =
-        call.emit(kCollectiveTarget, types_,
-                  integer("kind", attributes_.kind) + integer("op", attributes_.op) +
-                      integer("root", attributes_.root) + integer("group", attributes_.group) +
-                      integer("label", attributes_.label),
-                  /*has_side_effect=*/true);
-    for (int i = 0; i <= count; ++i) context->SetOutput(i, xla::GetTupleElement(results, i));
+    const std::string attributes =
+        types_attribute(types_) + ", " +
+        bytes_attribute("communication", &communication_, sizeof communication_);
+    const xla::XlaOp results = call.emit(kCommunicateTarget, attributes, /*has_side_effect=*/true);
+    const int outputs = context->num_outputs();
+    for (int i = 0; i < outputs; ++i) context->SetOutput(i, xla::GetTupleElement(results, i));
     require(context->AssignVariable(count + 1, tensorflow::DT_INT64,
-                                    xla::GetTupleElement(results, count + 1)));
+                                    xla::GetTupleElement(results, outputs)));
   }
 
-  CollectiveAttributes attributes_;
+  Communication communication_;
   std::vector<DType> types_;
 };
 
@@ -133,7 +141,7 @@ class BlendCompiler : public XlaOpKernel {
     }
     for (int i = 0; i < count; ++i) call.add_operand(context->Input(count + i));
     for (int i = 0; i < 2; ++i) call.add_operand(xla::Reshape(context->Input(2 * count + i), {}));
-    const xla::XlaOp results = call.emit(kBlendTarget, types_, "", /*has_side_effect=*/false);
+    const xla::XlaOp results = call.emit(kBlendTarget, types_attribute(types_), /*has_side_effect=*/false);
     for (int i = 0; i < count; ++i) context->SetOutput(i, xla::GetTupleElement(results, i));
   }
 
@@ -142,8 +150,7 @@ class BlendCompiler : public XlaOpKernel {
 
 // Registered as plain kernels of XLA's compilation device. REGISTER_XLA_OP would miss a library
 // loaded after the process's first tf.function, because TensorFlow reads that registry only once.
-REGISTER_KERNEL_BUILDER(Name("ShoalCollective").Device(tensorflow::DEVICE_CPU_XLA_JIT),
-                        CollectiveCompiler);
+REGISTER_KERNEL_BUILDER(Name("ShoalCommunicate").Device(tensorflow::DEVICE_CPU_XLA_JIT), CommunicateCompiler);
 REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU_XLA_JIT), BlendCompiler);
 
 struct Arguments {
@@ -160,26 +167,25 @@ ffi::Error to_ffi(const absl::Status& status) {
   return {ffi::ErrorCode::kFailedPrecondition, std::string(status.message())};
 }
 
-ffi::Error run_collective(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                          ffi::Span<const int32_t> types, int64_t kind, int64_t op, int64_t root,
-                          int64_t group, int64_t label) {
+ffi::Error run_communicate(ffi::RemainingArgs operands, ffi::RemainingRets results, Bytes types,
+                           Bytes settings) {
   return to_ffi(guarded([&] {
-    const Arguments call{operands, results};
-    const size_t count = types.size();
-    Collective collective{static_cast<Kind>(kind), static_cast<ReduceOp>(op),
-                          static_cast<int>(root),  call.number(count),
-                          static_cast<uint64_t>(label), {}};
-    for (size_t i = 0; i < count; ++i) {
-      const ffi::AnyBuffer input = call.operand(i);
-      collective.add(input.untyped_data(), call.result(i), static_cast<DType>(types[i]),
-                     input.dimensions().begin(), input.dimensions().size());
+    const Arguments arguments{operands, results};
+    Communication communication;
+    std::memcpy(&communication, settings.begin(), sizeof communication);
+    Collective call = communication.empty_call();
+    for (size_t i = 0; i < types.size(); ++i) {
+      const ffi::AnyBuffer input = arguments.operand(i);
+      call.add(input.untyped_data(), communication.has_results() ? arguments.result(i) : nullptr,
+               static_cast<DType>(types[i]), input.dimensions().begin(), input.dimensions().size());
     }
-    *static_cast<double*>(call.result(count)) = Group::find(group)->run(collective);
+    const ffi::AnyBuffer numbers = arguments.operand(types.size());
+    *static_cast<double*>(arguments.result(results.size() - 2)) = communication.run(
+        call, static_cast<double*>(numbers.untyped_data()), numbers.element_count(), {});
   }));
 }
 
-ffi::Error run_blend(ffi::RemainingArgs operands, ffi::RemainingRets results,
-                     ffi::Span<const int32_t> types) {
+ffi::Error run_blend(ffi::RemainingArgs operands, ffi::RemainingRets results, Bytes types) {
   return to_ffi(guarded([&] {
     const Arguments call{operands, results};
     const size_t count = types.size();
@@ -192,18 +198,12 @@ ffi::Error run_blend(ffi::RemainingArgs operands, ffi::RemainingRets results,
 }
 
 auto bind_lists() {
-  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<ffi::Span<const int32_t>>("types");
+  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<Bytes>("types");
 }
 
-XLA_FFI_DEFINE_HANDLER(kCollectiveHandler, run_collective,
-                       bind_lists()
-                           .Attr<int64_t>("kind")
-                           .Attr<int64_t>("op")
-                           .Attr<int64_t>("root")
-                           .Attr<int64_t>("group")
-                           .Attr<int64_t>("label"));
+XLA_FFI_DEFINE_HANDLER(kCommunicateHandler, run_communicate, bind_lists().Attr<Bytes>("communication"));
 XLA_FFI_DEFINE_HANDLER(kBlendHandler, run_blend, bind_lists());
-XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kCollectiveTarget, "Host", kCollectiveHandler);
+XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kCommunicateTarget, "Host", kCommunicateHandler);
 XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kBlendTarget, "Host", kBlendHandler);
 
 }  // namespace

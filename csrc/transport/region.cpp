@@ -1,13 +1,9 @@
 #include "transport/region.h"
 
-#include <fcntl.h>
 #include <linux/futex.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cerrno>
 #include <cstdio>
 
 namespace shoal {
@@ -16,10 +12,6 @@ namespace {
 constexpr uint64_t kMagic = 0x53484f414c000001;  // "SHOAL" and the version of this layout
 constexpr size_t kSignatureWords = sizeof(Signature) / sizeof(uint64_t);
 enum FailureState : uint32_t { kHealthy, kBeingWritten, kFailed };
-
-[[noreturn]] void fail_call(const std::string& what) {
-  throw Error(concat("cannot ", what, ": ", std::strerror(errno)));
-}
 
 }  // namespace
 
@@ -40,68 +32,42 @@ struct Region::Member {
   std::atomic<uint64_t> signature[kSignatureWords];
 };
 
-std::shared_ptr<Region> Region::create(const Settings& settings) {
-  if (settings.size < 1 || settings.size > kMaxSize) {
-    throw Error(concat("a host runs 1 to ", kMaxSize, " workers, not ", settings.size));
+struct Region::Layout {
+  explicit Layout(int size) {
+    if (size < 1 || size > kMaxSize) {
+      throw Error(concat("a host runs 1 to ", kMaxSize, " workers, not ", size));
+    }
+    lanes = sizeof(Header) + size * sizeof(Member);
+    outboxes = round_up(lanes + sizeof(Lane) * size * size, 4096);
+    bytes = outboxes + size * kOutboxBytes;
   }
-  std::shared_ptr<Region> region(new Region);
-  region->fd_ = memfd_create("shoal", MFD_CLOEXEC);
-  if (region->fd_ < 0) fail_call("create shared memory");
-  const size_t bytes = region->lay_out(settings.size);
-  if (fchmod(region->fd_, 0600) != 0 || ftruncate(region->fd_, bytes) != 0) {
-    fail_call(concat("set up ", bytes, " bytes of shared memory"));
-  }
-  region->map(bytes);
-  region->header_->magic = kMagic;
-  region->header_->settings = settings;
-  region->lay_out(settings.size);
-  return region;
+
+  size_t lanes, outboxes, bytes;
+};
+
+Region::Region(const Settings& settings)
+    : file_(Layout(settings.size).bytes), header_(file_.at<Header>(0)) {
+  header_->magic = kMagic;
+  header_->settings = settings;
+  find_parts();
 }
 
-std::shared_ptr<Region> Region::open(const std::string& path) {
-  std::shared_ptr<Region> region(new Region);
-  region->fd_ = ::open(path.c_str(), O_RDWR | O_CLOEXEC);
-  struct stat status;
-  if (region->fd_ < 0 || fstat(region->fd_, &status) != 0) {
-    fail_call(concat("open the launcher's shared memory at ", path));
-  }
-  const size_t bytes = status.st_size;
-  if (bytes >= sizeof(Header)) region->map(bytes);
-  if (!region->header_ || region->header_->magic != kMagic ||
-      region->lay_out(region->settings().size) != bytes) {
+Region::Region(const std::string& path) : file_(path), header_(file_.at<Header>(0)) {
+  if (file_.bytes() < sizeof(Header) || header_->magic != kMagic ||
+      Layout(settings().size).bytes != file_.bytes()) {
     throw Error(concat(path, " is not the shared memory of this version of Shoal: ",
                        "use the same installation for the launcher and the workers"));
   }
-  return region;
+  find_parts();
 }
 
-Region::~Region() {
-  if (header_) munmap(header_, bytes_);
-  if (fd_ >= 0) close(fd_);
+void Region::find_parts() {
+  size_ = settings().size;
+  const Layout layout(size_);
+  members_ = file_.at<Member>(sizeof(Header));
+  lanes_ = file_.at<Lane>(layout.lanes);
+  outboxes_ = file_.at<std::byte>(layout.outboxes);
 }
-
-void Region::map(size_t bytes) {
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd_, 0);
-  if (memory == MAP_FAILED) fail_call(concat("map ", bytes, " bytes of shared memory"));
-  header_ = static_cast<Header*>(memory);
-  bytes_ = bytes;
-}
-
-// Returns the region's length, and finds its parts if it is mapped.
-size_t Region::lay_out(int size) {
-  constexpr size_t kPage = 4096;
-  const size_t lanes = sizeof(Header) + size * sizeof(Member);
-  const size_t outboxes = (lanes + sizeof(Lane) * size * size + kPage - 1) / kPage * kPage;
-  size_ = size;
-  if (auto* base = reinterpret_cast<std::byte*>(header_)) {
-    members_ = reinterpret_cast<Member*>(base + sizeof(Header));
-    lanes_ = reinterpret_cast<Lane*>(base + lanes);
-    outboxes_ = base + outboxes;
-  }
-  return outboxes + size * kOutboxBytes;
-}
-
-std::string Region::path() const { return concat("/proc/", getpid(), "/fd/", fd_); }
 
 const Region::Settings& Region::settings() const { return header_->settings; }
 

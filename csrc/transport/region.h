@@ -1,5 +1,4 @@
-// The memory that the workers of one host share. It is an anonymous file (memfd): it has no name in
-// /dev/shm, does not count against that limit, and is gone when the last process that maps it ends.
+// What the workers of one host share: their mailboxes, their status, and the first failure.
 #pragma once
 
 #include <atomic>
@@ -7,11 +6,10 @@
 #include <optional>
 #include <string>
 
+#include "transport/shared_file.h"
 #include "transport/signature.h"
 
 namespace shoal {
-
-inline constexpr size_t kCacheLine = 64;
 
 class Region {
  public:
@@ -39,15 +37,10 @@ class Region {
     alignas(kCacheLine) std::atomic<uint64_t> released;
   };
 
-  static std::shared_ptr<Region> create(const Settings& settings);
-  static std::shared_ptr<Region> open(const std::string& path);
-  ~Region();
-  Region(const Region&) = delete;
-  Region& operator=(const Region&) = delete;
+  explicit Region(const Settings& settings);
+  explicit Region(const std::string& path);
 
-  // Where other processes of this user can open the region while this object lives.
-  std::string path() const;
-
+  std::string path() const { return file_.path(); }
   const Settings& settings() const;
   Lane& lane(int from, int to) const { return lanes_[from * size_ + to]; }
   std::byte* outboxes() const { return outboxes_; }  // one after another, in rank order
@@ -76,13 +69,11 @@ class Region {
  private:
   struct Header;
   struct Member;
+  struct Layout;
 
-  Region() = default;
-  void map(size_t bytes);
-  size_t lay_out(int size);
+  void find_parts();
 
-  int fd_ = -1;
-  size_t bytes_ = 0;
+  SharedFile file_;
   int size_ = 0;
   Header* header_ = nullptr;
   Member* members_ = nullptr;

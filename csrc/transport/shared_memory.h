@@ -52,9 +52,8 @@ class SharedMemory final : public Transport {
   const std::shared_ptr<Region> region_;
   const int rank_;
   const bool crowded_;  // more workers than cores
-  const size_t ring_bytes_;
   std::vector<Peer> peers_;
-  // Positions count bytes since the start; modulo ring_bytes_, they are places in the outbox.
+  // Positions count bytes since the start; modulo the ring's length, they are places in the outbox.
   std::deque<uint64_t> in_use_;  // messages that may still have readers, oldest first
   uint64_t next_position_ = 0;
   size_t reserved_bytes_ = 0;

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from shoal.autograph import unconverted
 from shoal.comm.group import Group, world
 from shoal.errors import ConfigError
 from shoal.native import native
 
 
+@unconverted
 def all_reduce(
     x: Any, op: str = "sum", out: Any = None, group: Group | None = None, *, weight: Any = 1.0
 ) -> Any:
@@ -29,16 +31,19 @@ def all_reduce(
     return _run("all_reduce", x, out, group, op, weight=weight)
 
 
+@unconverted
 def broadcast(x: Any, root: int = 0, out: Any = None, group: Group | None = None) -> Any:
     """Return `root`'s `x` on every rank."""
     return _run("broadcast", x, out, group, root=operator.index(root))
 
 
+@unconverted
 def all_gather(x: Any, out: Any = None, group: Group | None = None) -> Any:
     """Return every rank's `x`, stacked in rank order along a new first axis."""
     return _run("all_gather", x, out, group)
 
 
+@unconverted
 def barrier(group: Group | None = None) -> Any:
     """Wait for every rank. While a graph is being built, return the op that does."""
     group = group or world()
@@ -62,6 +67,7 @@ def start_all_reduce(
     return native.Pending((group or world()).handle, "all_reduce", x, out, op, 0, weight)
 
 
+@unconverted
 def blend(x: Any, y: Any, a: Any, b: Any) -> Any:
     """`a * x + b * y` in one pass, on this worker alone. An array `x` is overwritten with it."""
     xs, rebuild = _unpack(x)

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
+from typing import NamedTuple
 
 from shoal.errors import ConfigError, WorkerError
 from shoal.native import native
@@ -35,6 +36,14 @@ class Job:
             raise ConfigError("Give the command to run, such as: shoal run -n 2 python train.py")
         if math.isnan(self.timeout) or self.timeout <= 0:
             raise ConfigError(f"The timeout is a positive number of seconds, not {self.timeout}.")
+
+
+class Failure(NamedTuple):
+    """The arguments of a WorkerError, as the supervisor sends them."""
+
+    message: str
+    exit_code: int
+    refused: bool = False
 
 
 def launch(job: Job) -> None:

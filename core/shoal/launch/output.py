@@ -5,16 +5,15 @@ import re
 import time
 from pathlib import Path
 
-# Notices that TensorFlow prints on every start, some of them at the level of errors.
+# Notices that TensorFlow prints before it reads its log level, or at the level of errors.
 _NOISE = re.compile(
     rb"WARNING: All log messages before absl::InitializeLog\(\) is called"
     rb"|To enable the following instructions: "
     rb"|Skipping registering GPU devices\.\.\."
-    rb"|I\d{4} [\d:.]+ +\d+ (port|cpu_feature_guard|cudart_stub|cuda_diagnostics|service"
-    rb"|device_compiler|mlir_graph_optimization_pass|local_rendezvous)\.(cc|h):\d+\]"
-    rb"|[EW]\d{4} [\d:.]+ +\d+ \S+\] .*(failed call to cuInit: (UNKNOWN ERROR \(303\)"
-    rb"|CUDA_ERROR_NO_DEVICE)|Unable to register cu\w+ factory|computation placer already)"
+    rb"|I\d{4} [\d:.]+ +\d+ (port|cpu_feature_guard|cudart_stub)\.cc:\d+\]"
+    rb"|[EW]\d{4} [\d:.]+ +\d+ \S+\] .*cuInit: (UNKNOWN ERROR \(303\)|CUDA_ERROR_NO_DEVICE)"
 )
+_REST_OF_NOTICE = re.compile(rb"(=== Source Location Trace: ===|\S+\.cc:\d+)?\s*$")
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _PATIENCE = 0.1  # seconds before an unfinished line, such as a prompt or a progress bar, is shown
 _LONGEST_LINE = 1 << 16
@@ -47,6 +46,7 @@ class Relay:
         self.label = label.encode()
         self.log = log
         self.muted = False
+        self._in_notice = False
         self._held = b""
         self._held_since = 0.0
 
@@ -68,5 +68,7 @@ class Relay:
             self._show(held)
 
     def _show(self, text: bytes) -> None:
-        if not self.muted and not _NOISE.match(text):
+        continues = self._in_notice and _REST_OF_NOTICE.match(text)
+        self._in_notice = bool(continues or _NOISE.match(text))
+        if not self.muted and not self._in_notice:
             self.terminal.write(self, self.label, text)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shoal import environment
 from shoal.launch.cores import Share
-from shoal.launch.job import Job
+from shoal.launch.job import Failure, Job
 from shoal.launch.output import Relay, Terminal
 from shoal.launch.reports import Report
 from shoal.native import native
@@ -39,6 +39,7 @@ class WorkerProcess:
         variables = {
             "PYTHONFAULTHANDLER": "1",
             "PYTHONUNBUFFERED": "1",
+            "TF_CPP_MIN_LOG_LEVEL": "1",  # warnings and errors
             **share.environment(),
             **os.environ,
             environment.RANK: str(rank),
@@ -79,18 +80,18 @@ class WorkerProcess:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, number)
 
-    def describe_end(self) -> tuple[str, int]:
-        """Why this worker ended the job, and the exit code for the launcher."""
+    def describe_end(self) -> Failure:
         code = self.process.returncode
         if self.report is not None and self.report.event == "refused":
-            return self.report.text, 1
+            return Failure(self.report.text, 1, refused=True)
         if self.report is not None and self.report.event == "raised":
-            return f"rank {self.rank} raised {self.report.text}", 1
+            return Failure(f"rank {self.rank} raised {self.report.text}", 1)
         if code < 0:
             reason = f"signal {-code} ({signal.strsignal(-code)})"
-            return f"rank {self.rank} was killed by {reason}", 128 - code
+            return Failure(f"rank {self.rank} was killed by {reason}", 128 - code)
         where = f", at:\n{self.report.text.rstrip()}" if self.report else ""
-        return f"rank {self.rank} exited {'' if code else 'early '}with code {code}{where}", code or 1
+        how = f"with code {code}" if code else "early, while others were waiting for it"
+        return Failure(f"rank {self.rank} exited {how}{where}", code or 1)
 
     def _read_reports(self, data: bytes) -> None:
         *lines, self._report_text = (self._report_text + data).split(b"\n")

@@ -14,7 +14,7 @@ import time
 import psutil
 
 from shoal.launch import cores
-from shoal.launch.job import STOP_SIGNALS, Job
+from shoal.launch.job import STOP_SIGNALS, Failure, Job
 from shoal.launch.output import Terminal
 from shoal.launch.process import WorkerProcess, adopt_orphans
 from shoal.native import native
@@ -36,11 +36,12 @@ class Supervisor:
         self.culprit: WorkerProcess | None = None
         self.own_signal: int | None = None
 
-    def run(self) -> tuple[str, int] | None:
-        """Returns the message and exit code of a failure."""
+    def run(self) -> Failure | None:
         self.selector.register(self.launcher, selectors.EVENT_READ, self._on_signals)
         try:
-            for rank, share in enumerate(cores.divide(self.job.workers, self.cpus, cores.cpu_quota())):
+            for rank, share in enumerate(
+                cores.divide(self.job.workers, self.cpus, cores.cpu_quota())
+            ):
                 worker = WorkerProcess(self.job, rank, share, self.region, self.terminals)
                 self.workers.append(worker)
                 for descriptor, reader in worker.readers.items():
@@ -52,7 +53,7 @@ class Supervisor:
                 self._look_for_failure()
         except OSError as error:
             action = "run" if len(self.workers) < self.job.workers else "pass on the output of"
-            return f"Cannot {action} {self.job.command[0]}: {error.strerror}.", 1
+            return Failure(f"Cannot {action} {self.job.command[0]}: {error.strerror}.", 1)
         finally:
             _kill_descendants()
         while self._read(0):
@@ -63,7 +64,7 @@ class Supervisor:
             worker.stderr.flush(now=True)
         self.terminals[1].end_line()
         if self.own_signal:
-            return f"The job was stopped by signal {self.own_signal}.", 128 + self.own_signal
+            return Failure(f"stopped by signal {self.own_signal}", 128 + self.own_signal)
         return None if self.culprit is None else self.culprit.describe_end()
 
     def _reap(self) -> bool:

@@ -1,7 +1,17 @@
 """Finds plugins by name and builds them from their options."""
 
 from shoal.plugins.catalog import KINDS, Plugin, find, names
-from shoal.plugins.loading import create, resolve
+from shoal.plugins.loading import check_option_names, create, resolve
 from shoal.plugins.source import REQUIRED, describe
 
-__all__ = ["KINDS", "REQUIRED", "Plugin", "create", "describe", "find", "names", "resolve"]
+__all__ = [
+    "KINDS",
+    "REQUIRED",
+    "Plugin",
+    "check_option_names",
+    "create",
+    "describe",
+    "find",
+    "names",
+    "resolve",
+]

@@ -17,16 +17,8 @@ from shoal.plugins.source import REQUIRED, describe
 def create(kind: str, name: str, /, **options: Any) -> Any:
     """Build the plugin of a kind (optimizer, topology, dataset or model) that has this name."""
     plugin = find(kind, name)
-    description = describe(plugin)
-    for option in options:
-        if option not in description.options:
-            hint = suggest(option, description.options)
-            raise ConfigError(f"{plugin} has no option '{option}'. {hint}")
-    for option, default in description.options.items():
-        if default is REQUIRED and option not in options:
-            raise ConfigError(f"{plugin} needs a value for its option '{option}'")
-
-    cls = getattr(_import(plugin), description.class_name)
+    check_option_names(plugin, options)
+    cls = getattr(_import(plugin), describe(plugin).class_name)
     if not issubclass(cls, _base(kind)):
         raise PluginError(
             f"{plugin.path}: its last public class, {cls.__name__}, is the plugin, and must derive "
@@ -43,6 +35,18 @@ def create(kind: str, name: str, /, **options: Any) -> Any:
         raise ConfigError(f"{plugin}: {error}") from error
 
 
+def check_option_names(plugin: Plugin, options: Mapping[str, Any]) -> None:
+    """The part of the checking that does not run the plugin's file."""
+    description = describe(plugin)
+    for option in options:
+        if option not in description.options:
+            hint = suggest(option, description.options)
+            raise ConfigError(f"{plugin} has no option '{option}'. {hint}")
+    for option, default in description.options.items():
+        if default is REQUIRED and option not in options:
+            raise ConfigError(f"{plugin} needs a value for its option '{option}'")
+
+
 def resolve(kind: str, plugin: Any, options: Mapping[str, Any]) -> Any:
     """`plugin` is a name to build with `options`, or an instance that is already built."""
     if isinstance(plugin, str):
@@ -50,7 +54,9 @@ def resolve(kind: str, plugin: Any, options: Mapping[str, Any]) -> Any:
     if not isinstance(plugin, _base(kind)):
         raise ConfigError(f"{plugin!r} is neither a name nor a shoal.{KINDS[kind].base} instance")
     if options:
-        raise ConfigError(f"pass {', '.join(options)} to the constructor of {type(plugin).__name__}")
+        raise ConfigError(
+            f"pass {', '.join(options)} to the constructor of {type(plugin).__name__}"
+        )
     return plugin
 
 

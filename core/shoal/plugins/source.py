@@ -57,7 +57,9 @@ class _File:
     def _arguments(self, arguments: ast.arguments) -> dict[str, Any]:
         positional = [*arguments.posonlyargs, *arguments.args]
         defaults = [*[None] * (len(positional) - len(arguments.defaults)), *arguments.defaults]
-        pairs = zip(positional + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True)
+        pairs = zip(
+            positional + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True
+        )
         return {argument.arg: self._default(default) for argument, default in list(pairs)[1:]}
 
     def _inherited(self, definition: ast.ClassDef) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""What dataset plugins are written with."""

@@ -1,0 +1,1 @@
+"""Algorithms, and the adapters that run them inside users' optimizers and models."""

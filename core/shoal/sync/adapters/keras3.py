@@ -1,0 +1,75 @@
+"""Keras 3 optimizers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shoal.errors import ConfigError
+from shoal.ops import Tensor
+from shoal.sync import variables as tools
+from shoal.sync.adapters.base import Adapter, Wanted, only_wanted
+from shoal.sync.effects import Effects
+
+
+class Keras3Adapter(Adapter):
+    entry = "apply"  # before clipping, decay and accumulation; apply_gradients only calls it
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self.window = optimizer.gradient_accumulation_steps or 1
+
+    def parse(self, grads: Any, trainable_variables: Any = None) -> tuple[list[Any], list[Any]]:
+        if trainable_variables is None:
+            if not self.optimizer.built:
+                raise ConfigError("Pass the variables to apply(), or build the optimizer first.")
+            trainable_variables = self.optimizer._trainable_variables
+        return list(grads), list(trainable_variables)
+
+    def call_stock(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
+        return self.stock(list(gradients), list(variables))
+
+    def build(self, variables: Sequence[Any]) -> Sequence[Any]:
+        optimizer = self.optimizer
+        if not optimizer.built:
+            with keras.name_scope(optimizer.name, caller=optimizer):
+                optimizer.build(list(variables))
+            optimizer.built = True
+        optimizer._check_variables_are_known(variables)
+        return list(optimizer._trainable_variables)
+
+    def slots(self, variables: Sequence[Any]) -> list[Any]:
+        return list(self.optimizer.variables)
+
+    def unscale(self, gradients: list[Tensor]) -> list[Tensor]:
+        return _times(gradients, 1 / self._scale)
+
+    def descend(
+        self, gradients: list[Tensor], variables: Sequence[Any], wanted: Wanted, effects: Effects
+    ) -> None:
+        # The stock method divides by the loss scale, and by the window, which take_window emptied.
+        gradients = _times(gradients, self._scale * self.window)
+        parts = getattr(self.optimizer, "_inner_optimizers", [self.optimizer])  # a MultiOptimizer's
+        with only_wanted([(part, "update_step") for part in parts], variables, wanted):
+            self.call_stock(gradients, variables)
+
+    def ends_window(self) -> Tensor:
+        return tf.equal((self.optimizer._iterations + 1) % self.window, 0)
+
+    def hold(self, gradients: list[Tensor], variables: Sequence[Any]) -> None:
+        self.call_stock(_times(gradients, self._scale), variables)
+
+    def take_window(self, gradients: list[Tensor]) -> list[Tensor]:
+        sums = list(map(tools.raw, self.optimizer._accumulated_gradients))
+        means = [(g + total) / self.window for g, total in zip(gradients, sums, strict=True)]
+        tools.assign(sums, [tf.zeros(total.shape, total.dtype) for total in sums])
+        return means
+
+    @property
+    def _scale(self) -> float:
+        return float(self.optimizer.loss_scale_factor or 1)
+
+
+def _times(tensors: list[Tensor], factor: float) -> list[Tensor]:
+    return tensors if factor == 1 else [tensor * factor for tensor in tensors]

@@ -1,0 +1,72 @@
+"""What an algorithm plugin derives from."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from shoal.sync.worker import Worker
+
+# One tensor for each trainable variable.
+Tensors: TypeAlias = list[Any]
+
+
+class Algorithm(ABC):
+    """How workers turn their gradients into updates. `self.worker` has the means.
+
+    The methods are usually traced once and run as a graph, so keep what changes in tensors.
+    """
+
+    worker: Worker
+
+    # An asynchronous algorithm's step calls no collective. Shoal then adds none to an update.
+    asynchronous: bool = False
+
+    def attach(self, worker: Worker) -> None:
+        """Take the worker. An algorithm made of others passes it on."""
+        self.worker = worker
+
+    def start(self) -> None:  # noqa: B027
+        """Runs once, on all workers together, when they have the same weights."""
+
+    @abstractmethod
+    def step(self, gradients: Tensors) -> None:
+        """Make one update from this worker's gradients, which are dense, unscaled and averaged."""
+
+
+class Switch(Algorithm):
+    """Runs one algorithm up to an update, and another from there on.
+
+    At the switch, weights and floating-point optimizer state are averaged, and integer state is
+    taken from rank 0.
+    """
+
+    def __init__(self, before: Algorithm, after: Algorithm, at: int) -> None:
+        if at < 0:
+            raise ValueError(f"cannot switch at update {at}: updates count from 0")
+        self.before, self.after, self.at = before, after, at
+        self.asynchronous = before.asynchronous and after.asynchronous
+
+    def attach(self, worker: Worker) -> None:
+        super().attach(worker)
+        self.before.attach(worker)
+        self.after.attach(worker)
+
+    def start(self) -> None:
+        # A resumed run can start past the switch.
+        self.worker.when(self.worker.updates <= self.at, self.before.start, self.after.start)
+
+    def step(self, gradients: Tensors) -> None:
+        worker = self.worker
+
+        def switch() -> None:
+            worker.unify()
+            self.after.start()
+
+        worker.at(self.at, switch)
+        worker.when(
+            worker.updates < self.at,
+            lambda: self.before.step(gradients),
+            lambda: self.after.step(gradients),
+        )

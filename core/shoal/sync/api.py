@@ -1,0 +1,120 @@
+"""The functions that users call on their optimizers and models. They import TensorFlow."""
+
+import copy
+import numbers
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, TypeVar
+
+from shoal import plugins
+from shoal.autograph import unconverted
+from shoal.errors import ConfigError
+from shoal.sync.algorithm import Algorithm
+
+Target = TypeVar("Target")
+
+
+def distribute(
+    target: Target, algorithm: str | Algorithm = "sync_sgd", accumulate: int = 1, **options: Any
+) -> Target:
+    """Make an optimizer or a compiled Keras model train on all workers, and return it.
+
+    `algorithm` is a plugin's name, built with `options`, or an instance. Each update takes the mean
+    gradient of `accumulate` batches. All workers start from rank 0's weights and optimizer state.
+    """
+    if (
+        isinstance(accumulate, bool)
+        or not isinstance(accumulate, numbers.Integral)
+        or accumulate < 1
+    ):
+        raise ConfigError(f"accumulate is a whole number of batches from 1 up, not {accumulate!r}.")
+    instance = plugins.resolve("optimizer", algorithm, options)
+    if hasattr(instance, "worker"):
+        raise ConfigError(f"This {type(instance).__name__} is already in use: create another.")
+
+    import keras
+
+    from shoal.sync import layers, loss_scaling
+    from shoal.sync.model import DistributedModel, optimizers_of
+    from shoal.sync.optimizer import Synchronizer
+
+    model: Any = target if isinstance(target, keras.Model) else None
+    if model is not None and not (model.compiled and optimizers_of(model)):
+        raise ConfigError("Compile the model with an optimizer before shoal.distribute(model).")
+    held = [target] if model is None else optimizers_of(model)
+    fresh = [o for o in map(loss_scaling.innermost, held) if Synchronizer.of(o) is None]
+    if not fresh:
+        raise ConfigError("This optimizer is already distributed: call shoal.distribute once.")
+    for optimizer in fresh:
+        own = instance if optimizer is fresh[0] else copy.deepcopy(instance)
+        synchronizer = Synchronizer(optimizer, own, int(accumulate))
+        if model is not None:
+            synchronizer.companions = lambda: model.weights
+    loss_scaling.install()
+    layers.install()
+    if model is not None:
+        (DistributedModel.of(model) or DistributedModel(model)).reset()
+    return target
+
+
+@unconverted
+def flush(target: Any) -> Any:
+    """A collective: make an update from the batches accumulated so far, if there are any.
+
+    In a session, it returns the op that does.
+    """
+    from shoal.sync import loss_scaling
+    from shoal.sync.model import DistributedModel
+    from shoal.sync.optimizer import Synchronizer
+
+    owner = DistributedModel.of(target) or Synchronizer.of(loss_scaling.innermost(target))
+    if owner is None:
+        raise ConfigError("flush takes what shoal.distribute returned.")
+    return owner.flush()
+
+
+@unconverted
+def broadcast_variables(variables: Iterable[Any], root: int = 0) -> Any:
+    """A collective: give every rank `root`'s values. In a session, it returns the op that does."""
+    from shoal.sync import variables as tools
+
+    return tools.broadcast_variables(variables, root)
+
+
+def average(model: Any) -> Any:
+    """A collective: set a model, or a list of variables, to the mean of the workers' replicas.
+
+    In a session, it returns the op that does.
+    """
+    import tensorflow as tf
+
+    from shoal.sync import variables as tools
+    from shoal.sync.consensus import Consensus
+
+    if not tf.executing_eagerly():
+        return tf.group(tools.unify(tools.distinct(_weights(model))))
+    Consensus(_weights(model))
+    return None
+
+
+@contextmanager
+def averaged(model: Any) -> Iterator[None]:
+    """`average` for the length of a block, after which each worker has its own replica again."""
+    from shoal.sync.consensus import Consensus
+
+    consensus = Consensus(_weights(model))
+    try:
+        yield
+    finally:
+        consensus.restore()
+
+
+def alone() -> AbstractContextManager[None]:
+    """A block in which a distributed model evaluates on this rank only, with no collective."""
+    from shoal.sync import model
+
+    return model.alone()
+
+
+def _weights(model: Any) -> list[Any]:
+    return list(getattr(model, "weights", getattr(model, "variables", model)))

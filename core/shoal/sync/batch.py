@@ -1,0 +1,38 @@
+"""What is known about the batch that the current training step works on."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Batch:
+    examples: Any = None  # what the loss is a mean over; None if all workers count the same
+    idle: bool = False  # this worker is out of data, and only keeps the others company
+
+
+_current: ContextVar[Batch | None] = ContextVar("batch", default=None)
+
+
+def current() -> Batch:
+    return _current.get() or Batch()
+
+
+@contextmanager
+def working_on(batch: Batch) -> Iterator[None]:
+    token = _current.set(batch)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def examples(count: Any) -> AbstractContextManager[None]:
+    """Declare that the step inside this block takes its loss as a mean over `count` examples.
+
+    Workers and accumulated batches then count in proportion, where they otherwise count equally.
+    `count` is a number or a tensor, and may be 0.
+    """
+    return working_on(Batch(count))

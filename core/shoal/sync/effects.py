@@ -1,0 +1,60 @@
+"""Keeps an update's side effects in program order, which a session does not do by itself."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from shoal import ops
+from shoal.ops import Tensor
+
+T = TypeVar("T")
+Action = Callable[[], object]
+
+
+def in_session() -> bool:
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+class Effects:
+    def __init__(self) -> None:
+        self._last: list[Any] = []
+
+    def begin(self, inputs: list[Tensor]) -> None:
+        """Start a chain that follows `inputs`."""
+        self._last = inputs if in_session() else []
+        self._mark()
+
+    def end(self) -> Any:
+        """In a session, the op that runs the chain."""
+        self._mark()
+        last, self._last = self._last, []
+        return last[0] if last else None
+
+    def run(self, effect: Callable[[], T]) -> T:
+        """`effect` returns the tensors and ops that later effects must follow."""
+        if not in_session():
+            return effect()
+        with tf.control_dependencies(self._last):
+            result = effect()
+            self._last = [tf.group([part for part in tf.nest.flatten(result) if part is not None])]
+        return result
+
+    def when(self, condition: Tensor, then: Action, otherwise: Action | None = None) -> None:
+        def branch(action: Action | None) -> Callable[[], Tensor]:
+            def run() -> Tensor:
+                self._last = []
+                if action is not None:
+                    action()
+                return self.run(lambda: tf.constant(True))
+
+            return run
+
+        # The copy of the condition is what makes the branches wait for the earlier effects.
+        condition = self.run(lambda: tf.identity(condition))
+        done = tf.cond(condition, branch(then), branch(otherwise))
+        self._last = [done] if in_session() else []
+
+    def _mark(self) -> None:
+        if in_session():
+            self.run(ops.marker)

@@ -1,0 +1,103 @@
+"""Patches that make Keras's own layers right on many workers, so that saved models stay stock."""
+
+import functools
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+
+from shoal import environment, ops
+from shoal.comm.group import world
+from shoal.ops import Tensor
+from shoal.sync import batch
+
+
+@functools.cache
+def install() -> None:
+    if environment.size() > 1:
+        _patch_seeds()
+    _patch_batch_normalization()
+
+
+def _patch_seeds() -> None:
+    """Mix the rank into each seed that a layer draws.
+
+    The generators' state stays equal on all ranks, so no broadcast or restore can undo this. Seeds
+    drawn outside a layer are left alone: ranks may rely on shuffling their data alike.
+    """
+    stock = keras.random.SeedGenerator.next
+    offset = environment.rank() * 0x9E3779B1 % 2**31
+
+    def draw(generator: Any, ordered: bool = True) -> Any:
+        seed = stock(generator, ordered)
+        if global_state.get_global_attribute("current_call_ctx") is None or not tf.is_tensor(seed):
+            return seed
+        return tf.bitwise.bitwise_xor(seed, tf.constant([offset, 0], seed.dtype))
+
+    keras.random.SeedGenerator.next = draw
+
+
+def _patch_batch_normalization() -> None:
+    stock = keras.layers.BatchNormalization._moments
+
+    def moments(layer: Any, inputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        idle = batch.current().idle
+        if layer.synchronized and environment.size() > 1:
+            mean, variance, count = _global_moments(inputs, mask, layer._reduction_axes, idle)
+        else:
+            mean, variance = stock(layer, inputs, mask)
+            if inputs.shape[0] and not idle:
+                return mean, variance
+            count = 0 if idle else tf.shape(inputs)[0]
+        # Without examples, leave the moving statistics where they are.
+        return (
+            tf.where(count > 0, mean, tf.cast(layer.moving_mean, mean.dtype)),
+            tf.where(count > 0, variance, tf.cast(layer.moving_variance, variance.dtype)),
+        )
+
+    keras.layers.BatchNormalization._moments = moments
+
+
+def _global_moments(
+    inputs: Tensor, mask: Tensor, axes: list[int], idle: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    axes = list(axes)
+    if mask is None:
+        count = tf.reduce_prod(tf.gather(tf.shape(inputs, tf.int64), axes))
+    else:
+        mask = tf.cast(mask, tf.bool)[..., None]
+        count = tf.math.count_nonzero(mask)
+    count = ops.number(0 if idle else count)
+
+    def average(values: Tensor) -> tuple[Tensor, Tensor]:
+        total = tf.reduce_sum(values if mask is None else tf.where(mask, values, 0), axes, True)
+        return _mean_over_workers(tf.math.divide_no_nan(total, tf.cast(count, total.dtype)), count)
+
+    mean, everyone = average(inputs)
+    variance, _ = average(tf.square(inputs - mean))
+    return tf.squeeze(mean, axes), tf.squeeze(variance, axes), everyone
+
+
+def _mean_over_workers(value: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    """A differentiable mean in which this worker counts `count` times, and the total count."""
+    current = batch.current()
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def mean(value: Tensor) -> Any:
+        (result,), everyone = ops.collective(world(), "all_reduce", [value], "mean", weight=count)
+
+        def gradient(upstream: Tensor, _: Tensor) -> Tensor:
+            # The job's loss is the workers' losses, weighted by examples. Undo this worker's own
+            # weight, which the mean of the gradients applies later.
+            weight = ops.number(1 if current.examples is None else current.examples)
+            (shared,), total = ops.collective(
+                world(), "all_reduce", [upstream], "mean", weight=weight
+            )
+            factor = tf.math.divide_no_nan(count * total, everyone * weight)
+            return shared * tf.cast(factor, shared.dtype)
+
+        return (result, everyone), gradient
+
+    result, everyone = mean(value)
+    return result, everyone

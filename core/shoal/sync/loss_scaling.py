@@ -1,0 +1,104 @@
+"""Makes all workers skip a batch together when one of them overflows.
+
+A loss-scaling optimizer tests the gradients, and unscales them, before it calls the optimizer
+inside, which is the one that holds the algorithm. `compile` may add such a wrapper after
+`distribute`, so the classes themselves are patched.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from shoal import ops
+from shoal.autograph import unconverted
+from shoal.comm.group import world
+from shoal.sync import batch
+from shoal.sync.adapters.base import unzip
+from shoal.sync.effects import in_session
+from shoal.sync.optimizer import Synchronizer
+from shoal.sync.variables import broadcast_variables
+
+
+class _Family(NamedTuple):
+    wrapper: Any
+    inner: str  # the attribute that holds the wrapped optimizer
+    scale: Callable[[Any], Sequence[Any]]  # the variables that set the scale
+
+
+def _families() -> list[_Family]:
+    def tracked(wrapper: Any) -> list[Any]:
+        weights = getattr(wrapper._loss_scale, "_weights", {})
+        return [weights[key] for key in sorted(weights, key=lambda key: key[0])]
+
+    families = [
+        _Family(keras.optimizers.LossScaleOptimizer, "inner_optimizer", lambda w: w._variables),
+        _Family(
+            tf.compat.v1.mixed_precision.MixedPrecisionLossScaleOptimizer, "_optimizer", tracked
+        ),
+    ]
+    if module := sys.modules.get("tf_keras.src.mixed_precision.loss_scale_optimizer"):
+        wrappers = (module.LossScaleOptimizer, module.LossScaleOptimizerV3)
+        families += [_Family(wrapper, "_optimizer", tracked) for wrapper in wrappers]
+    return families
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside a loss-scaling one, or else `optimizer`."""
+    for family in _families():
+        if isinstance(optimizer, family.wrapper):
+            return getattr(optimizer, family.inner)
+    return optimizer
+
+
+def install() -> None:
+    for family in _families():
+        entry = "apply" if issubclass(family.wrapper, keras.Optimizer) else "apply_gradients"
+        stock = getattr(family.wrapper, entry)
+        if not hasattr(stock, "shoal_patch"):
+            setattr(family.wrapper, entry, _patch(family, stock, paired=entry != "apply"))
+
+
+def _patch(family: _Family, stock: Callable[..., Any], paired: bool) -> Callable[..., Any]:
+    keyword = "grads_and_vars" if paired else "grads"
+
+    @unconverted
+    @functools.wraps(stock)
+    def apply(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        synchronizer = Synchronizer.of(getattr(wrapper, family.inner))
+        if synchronizer is None or synchronizer.algorithm.asynchronous:
+            return stock(wrapper, *args, **kwargs)
+        given, *rest = args or [kwargs.pop(keyword)]
+        if paired:
+            gradients, variables = unzip(given)
+            given = list(zip(_spread_overflow(gradients), variables, strict=True))
+        else:
+            given = _spread_overflow(list(given))
+        result = stock(wrapper, given, *rest, **kwargs)
+        # Afterwards, because this batch's loss was scaled by the worker's own old scale.
+        if not in_session() and not vars(wrapper).get("shoal_started"):
+            with tf.init_scope():
+                broadcast_variables(family.scale(wrapper))
+            vars(wrapper)["shoal_started"] = True
+        return result
+
+    apply.shoal_patch = True  # type: ignore[attr-defined]
+    return apply
+
+
+def _spread_overflow(gradients: list[Any]) -> list[Any]:
+    """If any worker has a gradient that is not finite, give every worker one."""
+    dense = {i: tf.convert_to_tensor(g) for i, g in enumerate(gradients) if g is not None}
+    if not dense:
+        return gradients
+    if batch.current().idle:
+        dense = {i: tf.zeros_like(gradient) for i, gradient in dense.items()}
+    finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(g)) for g in dense.values()])
+    (agreed,), _ = ops.collective(world(), "all_reduce", [tf.cast(finite, tf.int32)], "min")
+    candidates = [i for i in dense if dense[i].shape.num_elements() != 0]
+    smallest = min(candidates, key=lambda i: dense[i].shape.num_elements() or sys.maxsize)
+    dense[smallest] *= tf.cast(tf.where(agreed > 0, 1.0, float("nan")), dense[smallest].dtype)
+    return [dense.get(i) for i in range(len(gradients))]

@@ -1,0 +1,63 @@
+"""Puts an algorithm inside an optimizer."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from shoal.autograph import unconverted
+from shoal.errors import ConfigError
+from shoal.sync.adapters import adapt
+from shoal.sync.algorithm import Algorithm
+from shoal.sync.replica import Replica
+
+
+class Synchronizer:
+    """Replaces one method on the optimizer itself.
+
+    Its class and variables stay the stock ones, so what it saves opens without Shoal.
+    """
+
+    def __init__(self, optimizer: Any, algorithm: Algorithm, accumulate: int) -> None:
+        self.adapter = adapt(optimizer)
+        if accumulate > 1 and self.adapter.window > 1:
+            raise ConfigError("Use accumulate= or Keras's gradient_accumulation_steps, not both.")
+        self.algorithm, self.accumulate = algorithm, accumulate
+        self.companions: Callable[[], Iterable[Any]] = list
+        self._spare = copy.deepcopy(algorithm)
+        self._replicas: list[Replica] = []
+        # Not by setattr: Keras would track it, and try to save what it refers to.
+        vars(optimizer)[self.adapter.entry] = self.apply
+
+    @staticmethod
+    def of(optimizer: Any) -> "Synchronizer | None":
+        for entry in ("apply", "apply_gradients"):
+            owner = getattr(getattr(optimizer, entry, None), "__self__", None)
+            if isinstance(owner, Synchronizer):
+                return owner
+        return None
+
+    @unconverted
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        if tf.distribute.has_strategy():
+            raise ConfigError("Shoal cannot run inside a tf.distribute strategy: remove its scope.")
+        gradients, variables = self.adapter.parse(*args, **kwargs)
+        if all(gradient is None for gradient in gradients):
+            return self.adapter.call_stock(gradients, variables)  # for its usual complaint
+        return self.adapter.result(self._replica(variables).apply(gradients, variables))
+
+    def flush(self) -> Any:
+        return tf.group([op for replica in self._replicas if (op := replica.flush()) is not None])
+
+    def _replica(self, variables: list[Any]) -> Replica:
+        """Older optimizers may train several sets of variables, each with an algorithm of its own."""
+        for replica in self._replicas:
+            if replica.covers(variables):
+                return replica
+        trained = self.adapter.build(variables)
+        algorithm = copy.deepcopy(self._spare) if self._replicas else self.algorithm
+        self._replicas.append(
+            Replica(self.adapter, trained, algorithm, self.accumulate, self.companions)
+        )
+        return self._replicas[-1]

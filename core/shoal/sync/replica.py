@@ -1,0 +1,151 @@
+"""The path from one batch's gradients to an algorithm's step."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from shoal import ops
+from shoal.comm.group import world
+from shoal.ops import Tensor
+from shoal.sync import batch
+from shoal.sync import variables as tools
+from shoal.sync.accumulator import Accumulator
+from shoal.sync.adapters.base import Adapter
+from shoal.sync.algorithm import Algorithm
+from shoal.sync.effects import Effects, in_session
+from shoal.sync.worker import CountingWorker, Gradients
+
+
+class Replica:
+    """One algorithm at work on the variables that one optimizer trains."""
+
+    def __init__(
+        self,
+        adapter: Adapter,
+        variables: Sequence[Any],
+        algorithm: Algorithm,
+        accumulate: int,
+        companions: Callable[[], Iterable[Any]],
+    ) -> None:
+        """`companions` gives further variables for the first broadcast."""
+        self._adapter, self._algorithm, self._accumulate = adapter, algorithm, accumulate
+        self._companions = companions
+        self._given = variables  # as the optimizer knows them
+        self._variables = list(map(tools.raw, variables))
+        self._places = {id(variable): i for i, variable in enumerate(self._variables)}
+        self._slots = tools.distinct(adapter.slots(variables))
+        self._effects = Effects()
+        self._worker = CountingWorker(self._variables, self._slots, self._descend, self._effects)
+        self._accumulator = Accumulator(self._variables) if accumulate > 1 else None
+        self._started = False
+        self._ever_missing: set[int] = set()
+        self._wanted: dict[int, Tensor] = {}  # for each doubtful variable, whether to update it
+        algorithm.attach(self._worker)
+
+    def covers(self, variables: Iterable[Any]) -> bool:
+        return all(id(tools.raw(variable)) in self._places for variable in variables)
+
+    def apply(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
+        """Take one batch's gradients. In a session, return the op that does."""
+        current = batch.current()
+        dense: list[Tensor] = [None] * len(self._variables)
+        for gradient, variable in zip(gradients, map(tools.raw, variables), strict=True):
+            if gradient is not None:
+                gradient = tf.cast(tf.convert_to_tensor(gradient), variable.dtype.base_dtype)
+                place = self._places[id(variable)]
+                dense[place] = gradient if dense[place] is None else dense[place] + gradient
+        missing = {i for i, gradient in enumerate(dense) if gradient is None}
+        self._ever_missing |= missing
+        present = tf.constant([i not in missing for i in range(len(dense))], tf.int32)
+        for i, variable in enumerate(self._variables):
+            if i in missing or current.idle:
+                dense[i] = tf.zeros(variable.shape, variable.dtype.base_dtype)
+        own = Gradients(
+            self._adapter.unscale(dense), 1.0 if current.examples is None else current.examples
+        )
+
+        self._effects.begin(own)
+        self._ensure_started()
+        if self._accumulator is not None:
+            self._add_to_window(self._accumulator, own, present, missing)
+        elif self._adapter.window > 1:
+            self._add_to_optimizers_window(own, present, missing)
+        else:
+            self._update(own, present, missing)
+        return self._effects.end()
+
+    def flush(self) -> Any:
+        """Make an update from a window that is not yet full, if there is one."""
+        self._effects.begin([])
+        self._ensure_started()
+        if (accumulator := self._accumulator) is not None:
+            self._effects.when(
+                self._effects.run(accumulator.batches) > 0,
+                lambda: self._close_window(accumulator, self._ever_missing),
+            )
+        return self._effects.end()
+
+    def _ensure_started(self) -> None:
+        if in_session():
+            self._effects.when(
+                tf.logical_not(self._effects.run(self._worker.is_reset)), self._start
+            )
+        elif not self._started:
+            # Eagerly, even while tracing: the workers then agree before the graph's first forward
+            # pass, and no step pays for a test. A tf.function that creates variables initialises
+            # them after its first trace, and is traced again.
+            with tf.init_scope():
+                if all(variable.is_initialized() for variable in self._variables):
+                    self._start()
+                    self._started = True
+
+    def _start(self) -> None:
+        shared = [*self._variables, *self._slots, *self._companions()]
+        self._effects.run(lambda: tools.broadcast_variables(shared))
+        self._worker.reset(self._effects.run(self._adapter.updates))
+        if self._accumulator is not None:
+            self._effects.run(self._accumulator.clear)
+        self._algorithm.start()
+
+    def _add_to_window(
+        self, accumulator: Accumulator, own: Gradients, present: Tensor, missing: set[int]
+    ) -> None:
+        self._effects.run(lambda: accumulator.add(own, present))
+        self._effects.when(
+            self._effects.run(accumulator.batches) >= self._accumulate,
+            lambda: self._close_window(accumulator, missing),
+        )
+
+    def _close_window(self, accumulator: Accumulator, missing: set[int]) -> None:
+        gradients, present = self._effects.run(accumulator.read)
+        self._effects.run(accumulator.clear)
+        self._update(gradients, present, missing)
+
+    def _add_to_optimizers_window(self, own: Gradients, present: Tensor, missing: set[int]) -> None:
+        """Keras's own accumulation, where each batch counts equally whatever its size."""
+        if batch.current().examples is not None and not self._algorithm.asynchronous:
+            weight = ops.number(own.weight)
+            (typical,) = self._worker.mean([weight])
+            share = tf.math.divide_no_nan(weight, typical)
+            own = Gradients((gradient * tf.cast(share, gradient.dtype) for gradient in own), 1.0)
+
+        def close() -> None:
+            self._update(Gradients(self._adapter.take_window(own), 1.0), present, missing)
+
+        self._effects.when(
+            self._adapter.ends_window(), close, lambda: self._adapter.hold(own, self._given)
+        )
+
+    def _update(self, gradients: Gradients, present: Tensor, missing: set[int]) -> None:
+        # A variable is left alone only if no worker has a gradient for it.
+        if not self._algorithm.asynchronous:
+            vote = lambda: ops.collective(world(), "all_reduce", [present], "max")  # noqa: E731
+            (present,), _ = self._effects.run(vote)
+        self._wanted = {i: present[i] > 0 for i in sorted(missing)}
+        self._algorithm.step(gradients)
+        self._wanted = {}
+        self._worker.count_update()
+
+    def _descend(self, gradients: Sequence[Tensor]) -> None:
+        self._adapter.descend(list(gradients), self._given, self._wanted, self._effects)

@@ -1,0 +1,61 @@
+"""One way to handle Keras variables, resource variables and TensorFlow 1's reference variables."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+from shoal import ops
+from shoal.comm.group import world
+from shoal.ops import Tensor
+
+Variable: TypeAlias = Any
+
+
+def raw(variable: Any) -> Variable:
+    """The tf.Variable inside a Keras 3 variable, or else the variable itself."""
+    return variable if isinstance(variable, tf.Variable) else variable.value
+
+
+def distinct(variables: Iterable[Any]) -> list[Variable]:
+    return list({id(variable): variable for variable in map(raw, variables)}.values())
+
+
+def read(variable: Variable) -> Tensor:
+    """A value that later assignments leave alone."""
+    if variable.dtype != variable.dtype.base_dtype:  # a reference variable's reads are views
+        return tf.raw_ops.DeepCopy(x=variable.read_value())
+    return variable.read_value()
+
+
+def assign(variables: Sequence[Variable], values: Sequence[Tensor]) -> list[Any]:
+    pairs = zip(variables, values, strict=True)
+    return [variable.assign(value, read_value=False) for variable, value in pairs]
+
+
+def broadcast_variables(variables: Iterable[Any], root: int = 0) -> Any:
+    """Give every rank `root`'s values. While a graph is being built, return the op that does."""
+    variables = distinct(variables)
+    values, done = ops.collective(world(), "broadcast", list(map(read, variables)), root=root)
+    return tf.group(done, *assign(variables, values))
+
+
+def unify(variables: Sequence[Variable]) -> list[Any]:
+    """Give every rank the mean of the floating-point variables, and rank 0's other ones."""
+    floating = [variable for variable in variables if variable.dtype.is_floating]
+    means, done = ops.collective(world(), "all_reduce", list(map(read, floating)), "mean")
+    with tf.control_dependencies([done]):
+        others = broadcast_variables(v for v in variables if not v.dtype.is_floating)
+    return [others, *assign(floating, means)]
+
+
+def create(shape: Sequence[int], dtype: Any, name: str) -> Variable:
+    """A variable of zeros that is Shoal's own: it is in no collection and no checkpoint."""
+    with tf.init_scope():
+        return tf.compat.v1.Variable(
+            lambda: tf.zeros(shape, dtype),
+            trainable=False,
+            collections=[],
+            name=f"shoal_{name}",
+            use_resource=True,
+        )

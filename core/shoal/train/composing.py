@@ -1,0 +1,93 @@
+"""Runs Hydra with the plugins as config groups, and turns its errors into plain messages."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from shoal import plugins
+from shoal.errors import ConfigError, ShoalError, suggest
+from shoal.train import config
+
+_FULL_ERRORS = "HYDRA_FULL_ERROR"  # without it Hydra prints an exception and exits
+
+
+def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path], None]) -> None:
+    """Call `run` with the resolved settings and the folder of each job on this command line.
+
+    A job that fails does not stop the others of a sweep. The last failure is raised at the end.
+    """
+    failures: list[ShoalError] = []
+
+    @hydra.main(config_path="pkg://shoal.conf", config_name="config", version_base="1.3")
+    def task(composed: DictConfig) -> None:
+        folder = Path(HydraConfig.get().runtime.output_dir)
+        try:
+            run(_plain(composed, resolve=True, throw_on_missing=True), folder)
+        except OmegaConfBaseException as error:
+            failures.append(_explain(error))
+        except ShoalError as error:
+            failures.append(error)
+        finally:
+            if folder.is_dir() and not any(folder.iterdir()):  # the job was refused
+                folder.rmdir()
+
+    _register_plugins()
+    saved_arguments, sys.argv = sys.argv, ["shoal train", *arguments]
+    os.environ[_FULL_ERRORS] = "1"
+    try:
+        task()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise _explain(error) from None
+    finally:
+        sys.argv = saved_arguments
+        del os.environ[_FULL_ERRORS]
+    for failure in failures[:-1]:
+        print(f"shoal: {failure}", file=sys.stderr)
+    if failures:
+        raise failures[-1]
+
+
+def _register_plugins() -> None:
+    store = ConfigStore.instance()
+    for kind in plugins.KINDS:
+        for name in plugins.names(kind):
+            try:
+                options = plugins.describe(plugins.find(kind, name)).options
+            except ShoalError:
+                options = {}  # a broken plugin fails only the job that chooses it
+            store.store(name, {"name": name, **options}, group=kind, provider="shoal")
+
+
+def _plain(node: Any, **options: bool) -> dict[str, Any]:
+    return cast(dict[str, Any], OmegaConf.to_container(node, **options))  # type: ignore[arg-type]
+
+
+def _explain(error: Exception) -> ShoalError:
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return ConfigError(f"There is no {group} named '{name}'. {suggest(name, error.options)}")
+    if isinstance(error, OverrideParseException):
+        return ConfigError(
+            f"Cannot read the argument {error.override}. Write KEY=VALUE, and quote a value that "
+            "has special characters: \"KEY='VALUE'\"."
+        )
+    cause = error.__cause__
+    rejected = re.match(r"Could not override '(.+)'", str(error))
+    if rejected and isinstance(cause, ConfigAttributeError | ConfigKeyError):
+        settings = _plain(cause.parent_node._get_root())
+        if not rejected[1].startswith("hydra."):
+            del settings["hydra"]
+        return config.unknown_key(rejected[1], settings)
+    if isinstance(error, OmegaConfBaseException):
+        return ConfigError(f"{error.full_key}: {str(error).splitlines()[0]}")
+    return ConfigError(" ".join(str(error).split()))

@@ -1,0 +1,130 @@
+"""The job's settings, checked. Their defaults and meanings are in conf/config.yaml."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from shoal import plugins
+from shoal.errors import ConfigError, suggest
+
+DEFAULT_EPOCHS = 10
+DEFAULT_BATCH_SIZE = 32
+
+
+class _Section(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
+    pass
+
+
+class Choice(pydantic.BaseModel, extra="allow"):
+    """A name, and the arguments for its constructor."""
+
+    name: str
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Inner(Choice):
+    learning_rate: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
+
+
+class Train(_Section):
+    epochs: PositiveInt | None
+    steps: PositiveInt | None
+    batch_size: PositiveInt | None
+    global_batch_size: PositiveInt | None
+    accumulate: PositiveInt
+    jit_compile: bool
+    log_every: PositiveInt
+    evaluate_every: PositiveInt | None
+    predict: NonNegativeInt
+
+    @pydantic.model_validator(mode="after")
+    def _fill_in(self) -> Self:
+        if self.batch_size and self.global_batch_size:
+            raise ValueError("Set train.batch_size or train.global_batch_size, not both")
+        if not self.global_batch_size:
+            self.batch_size = self.batch_size or DEFAULT_BATCH_SIZE
+        if not self.steps:
+            self.epochs = self.epochs or DEFAULT_EPOCHS
+        return self
+
+
+class Wandb(_Section):
+    mode: Literal["auto", "online", "offline", "disabled"]
+    project: str | None
+    entity: str | None
+    name: str | None
+    group: str | None
+    tags: list[str]
+
+
+class Config(_Section):
+    optimizer: Choice
+    topology: Choice
+    dataset: Choice
+    model: Choice
+    inner: Inner
+    workers: PositiveInt
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)]
+    timeout: PositiveFloat
+    train: Train
+    wandb: Wandb
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.train.global_batch_size or self.workers * (self.train.batch_size or 0)
+
+    def create(self, kind: str) -> Any:
+        choice: Choice = getattr(self, kind)
+        return plugins.create(kind, choice.name, **choice.options)
+
+
+def check(settings: Mapping[str, Any]) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except pydantic.ValidationError as errors:
+        error = errors.errors()[0]
+    key = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        raise unknown_key(key, settings)
+    if error["type"] == "value_error":
+        raise ConfigError(f"{error['ctx']['error']}.")
+    if error["type"] == "missing":
+        raise ConfigError(f"The setting {key} needs a value.")
+    raise ConfigError(f"{key}={error['input']} is not valid. {error['msg']}.")
+
+
+def unknown_key(key: str, settings: Mapping[str, Any]) -> ConfigError:
+    known = {*flatten(settings), *plugins.KINDS, "inner", "experiment"} - {key}
+    known -= {f"{group}.name" for group in (*plugins.KINDS, "inner")}
+    section, _, last = key.rpartition(".")
+    # The same word in another section comes first, then the keys beside it.
+    candidates = {name for name in known if name.rpartition(".")[2] == last}
+    if candidates:
+        return ConfigError(
+            f"There is no setting {key}. Did you mean {' or '.join(sorted(candidates))}?"
+        )
+    if section in settings:
+        known = {name for name in known if name.startswith(f"{section}.")}
+    if section in plugins.KINDS:
+        options = [name.partition(".")[2] for name in known]
+        plugin = f"{section} {settings[section]['name']}"
+        return ConfigError(f"{plugin} has no option '{last}'. {suggest(last, options)}")
+    return ConfigError(f"There is no setting {key}. {suggest(key, known)}")
+
+
+def flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings under dotted keys, as the command line names them."""
+
+    def walk(prefix: str, section: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        for key, value in section.items():
+            if isinstance(value, Mapping):
+                yield from walk(f"{prefix}{key}.", value)
+            else:
+                yield f"{prefix}{key}", value
+
+    return dict(walk("", settings))

@@ -1,0 +1,56 @@
+"""Decides which worker gets which example, and reads ahead."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from shoal.data.dataset import Array, Dataset, Split
+
+_BLOCK_BYTES = 4 << 20  # read at once: handing over a block costs far more than slicing a batch
+
+
+def epoch_order(length: int, seed: int, epoch: int) -> Array:
+    """The same on every worker, whatever their number."""
+    return np.random.default_rng([seed, epoch]).permutation(length)
+
+
+def shard(order: Array, global_batch_size: int, rank: int, size: int) -> Iterator[Array]:
+    """This rank's part of each global batch. Parts differ by at most one, and may be empty."""
+    for start in range(0, len(order), global_batch_size):
+        yield order[start : start + global_batch_size][rank::size]
+
+
+def read(dataset: Dataset, split: Split, batches: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
+    """The examples of each batch of indices. A thread reads the next block of batches."""
+    inputs, labels = dataset.examples(split, np.arange(1))
+    nothing = inputs[:0], labels[:0].astype(np.int32)
+
+    def load(block: list[Array]) -> list[tuple[Array, Array]]:
+        indices = np.concatenate(block)
+        x, y = dataset.examples(split, indices) if len(indices) else nothing
+        cuts = np.cumsum([len(batch) for batch in block[:-1]], dtype=int)
+        return list(zip(np.split(x, cuts), np.split(y.astype(np.int32), cuts), strict=True))
+
+    ahead: deque[Future[list[tuple[Array, Array]]]] = deque()
+    with ThreadPoolExecutor(1) as reader:
+        for block in _blocks(batches, _BLOCK_BYTES // max(1, inputs.nbytes)):
+            ahead.append(reader.submit(load, block))
+            if len(ahead) > 1:
+                yield from ahead.popleft().result()
+        while ahead:
+            yield from ahead.popleft().result()
+
+
+def _blocks(batches: Iterable[Array], examples: int) -> Iterator[list[Array]]:
+    block: list[Array] = []
+    held = 0
+    for batch in batches:
+        block.append(batch)
+        held += max(1, len(batch))
+        if held >= examples:
+            yield block
+            block, held = [], 0
+    if block:
+        yield block

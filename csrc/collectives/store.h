@@ -1,0 +1,42 @@
+// One-sided model exchange: each rank publishes versions of its weights, and any rank reads the
+// latest whole one. Neither side ever waits for the other.
+//
+// A reader pins the slot that it reads. A writer has a slot for each other rank's pin, one for its
+// latest version and one to write, and takes the lowest free one, so it seldom touches more than two.
+#pragma once
+
+#include <atomic>
+
+#include "collectives/collective.h"
+#include "collectives/registry.h"
+#include "transport/shared_file.h"
+
+namespace shoal {
+
+class Store {
+ public:
+  // A file for `size` ranks whose versions take `bytes`, with each buffer rounded up to a cache line.
+  static std::shared_ptr<SharedFile> create_file(int size, size_t bytes);
+
+  Store(std::shared_ptr<SharedFile> file, int rank, int size, size_t bytes);
+
+  static Registry<Store>& registry();
+
+  // One thread of each rank calls these at a time.
+  void publish(const Collective& values);
+  // Each output becomes a * input + b * the peer's value, or the peer's value itself if a, b = 0, 1.
+  void fetch(const Collective& values, int peer, double a, double b);
+
+ private:
+  struct Member;
+
+  Member& member(int rank) const;
+  std::byte* slot(int number) const;
+  void check_length(const Collective& values) const;
+
+  const std::shared_ptr<SharedFile> file_;
+  const int rank_, size_;
+  const size_t bytes_;
+};
+
+}  // namespace shoal

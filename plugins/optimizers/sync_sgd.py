@@ -1,0 +1,14 @@
+import shoal
+
+
+class SyncSGD(shoal.Algorithm):
+    """Synchronous SGD: every worker steps along the mean gradient.
+
+        x <- Opt(x, mean(g))
+
+    Workers count by their numbers of examples, so n workers equal one on the joined batch.
+    Replicas stay bit-identical.
+    """
+
+    def step(self, gradients: shoal.Tensors) -> None:
+        self.worker.descend(self.worker.mean(gradients))
