@@ -35,7 +35,9 @@ def runner(interface: str, xla: bool, name: str, algorithm: str) -> Callable[[in
     if algorithm != "none":
         shoal.distribute(model if interface == "fit" else optimizer, algorithm)
     if interface == "fit":
-        data = tf.data.Dataset.from_tensors((x, y)).repeat()
+        options = tf.data.Options()
+        options.autotune.enabled = False  # its thread ends a fit after a pause that hides the steps
+        data = tf.data.Dataset.from_tensors((x, y)).repeat().with_options(options)
         return lambda steps: model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0)
 
     def step(x: Any, y: Any) -> None:

@@ -39,7 +39,8 @@ def watch_exits() -> None:
         kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         show(kind, error, trace)
-        report("raised", "".join(traceback.format_exception_only(error)).strip())
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        report("raised", f"{kind.__name__}, shown above" if "\n" in summary else summary)
 
     def on_exit(status: str | int | None = None, /) -> NoReturn:
         if threading.current_thread() is threading.main_thread():

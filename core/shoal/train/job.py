@@ -24,7 +24,6 @@ def _run(settings: dict[str, Any], path: Path) -> None:
     for kind in plugins.KINDS:
         choice = getattr(config, kind)
         plugins.check_option_names(plugins.find(kind, choice.name), choice.options)
-    prove_routes(config.create("topology"), config.workers)
     folder = RunFolder(path)
     # Workers get the resolved config: they cannot compose the same one, as ${now:} shows.
     command = [
@@ -42,6 +41,7 @@ def _run(settings: dict[str, Any], path: Path) -> None:
         label_output=False,
         log_folder=str(folder.logs),
     )
+    prove_routes(config.create("topology"), config.workers)
     folder.create(config.model_dump())
     try:
         launch(job)

@@ -1,5 +1,6 @@
 """The job's model, and its traced training and test steps."""
 
+import functools
 import hashlib
 from typing import Any
 
@@ -22,8 +23,8 @@ class Learner:
         self.dataset = dataset
         keras.utils.set_random_seed(config.seed)
         tf.config.experimental.enable_op_determinism()
-        example = dataset.examples("train", np.arange(1))[0]
-        self.model = config.create("model").build(example.shape[1:], dataset.classes)
+        inputs, labels = dataset.examples("train", np.arange(1))
+        self.model = config.create("model").build(inputs.shape[1:], dataset.classes)
         self.model.compile(
             _inner_optimizer(config),
             keras.losses.SparseCategoricalCrossentropy(from_logits=True),
@@ -32,23 +33,19 @@ class Learner:
         shoal.distribute(self.model, algorithm, accumulate=config.train.accumulate)
         self.model.optimizer.build(self.model.trainable_weights)
         self._totals = tf.Variable(tf.zeros(3, tf.float64), trainable=False)
-        batch = (
-            tf.TensorSpec((None, *example.shape[1:]), example.dtype),
-            tf.TensorSpec([None], tf.int32),
-        )
 
-        def trace(function: Any, *specs: Any) -> Any:
-            traced = tf.function(function, jit_compile=config.train.jit_compile, autograph=False)
-            return traced.get_concrete_function(*specs)
-
-        self._train = trace(self._train_step, *batch)
-        self._test = trace(lambda x, y: self._measure(x, y, training=False)[1], *batch)
-        self.flush = (
-            trace(lambda: shoal.flush(self.model)) if config.train.accumulate > 1 else lambda: None
-        )
+        traced = functools.partial(tf.function, jit_compile=config.train.jit_compile, autograph=False)
+        batch = tf.TensorSpec((None, *inputs.shape[1:]), inputs.dtype), tf.TensorSpec([None], tf.int32)
+        self._train = traced(self._train_step).get_concrete_function(*batch)
+        self._test = traced(lambda x, y: self._measure(x, y, False)[1]).get_concrete_function(*batch)
+        self._idle = traced(lambda: self._descend(tf.constant(inputs), tf.cast(labels, tf.int32), 0))
+        self.flush = traced(lambda: shoal.flush(self.model))
 
     def train(self, inputs: Array, labels: Array) -> None:
-        self._train(tf.convert_to_tensor(inputs), tf.convert_to_tensor(labels))
+        if len(labels):
+            self._train(tf.convert_to_tensor(inputs), tf.convert_to_tensor(labels))
+        else:
+            self._idle()
 
     def training_metrics(self) -> dict[str, float]:
         """A collective: the means over all workers' examples since the last call."""
@@ -62,7 +59,7 @@ class Learner:
         batches = sharding.shard(order, _TEST_BATCH_SIZE * shoal.size(), shoal.rank(), shoal.size())
         totals = np.zeros(3)
         with shoal.averaged(self.model):
-            for inputs, labels in sharding.read(self.dataset, "test", batches):
+            for inputs, labels in sharding.read(self.dataset, "test", filter(len, batches)):
                 totals += self._test(
                     tf.convert_to_tensor(inputs), tf.convert_to_tensor(labels)
                 ).numpy()
@@ -76,22 +73,23 @@ class Learner:
         return digest.hexdigest()
 
     def _train_step(self, inputs: Tensor, labels: Tensor) -> None:
-        model = self.model
-        with shoal.examples(tf.shape(labels)[0]):
+        self._totals.assign_add(self._descend(inputs, labels, tf.shape(labels)[0]))
+
+    def _descend(self, inputs: Tensor, labels: Tensor, examples: Tensor | int) -> Tensor:
+        optimizer, weights = self.model.optimizer, self.model.trainable_weights
+        with shoal.examples(examples):
             with tf.GradientTape() as tape:
                 loss, totals = self._measure(inputs, labels, training=True)
-                loss = model.optimizer.scale_loss(loss)
-            model.optimizer.apply(
-                tape.gradient(loss, model.trainable_weights), model.trainable_weights
-            )
-        self._totals.assign_add(totals)
+                loss = optimizer.scale_loss(loss)
+            optimizer.apply(tape.gradient(loss, weights), weights)
+        return totals
 
     def _measure(self, inputs: Tensor, labels: Tensor, training: bool) -> tuple[Tensor, Tensor]:
         """The mean loss; and the totals of loss, right answers and examples."""
         logits = tf.cast(self.model(inputs, training=training), tf.float32)
         count = tf.cast(tf.shape(labels)[0], tf.float32)
         chosen = tf.one_hot(labels, self.dataset.classes) * tf.nn.log_softmax(logits)
-        loss = sum(self.model.losses, -tf.reduce_sum(chosen) / tf.maximum(count, 1))
+        loss = sum(self.model.losses, -tf.reduce_sum(chosen) / count)
         right = tf.reduce_sum(tf.cast(tf.argmax(logits, -1, tf.int32) == labels, tf.float32))
         return loss, tf.cast(tf.stack([loss * count, right, count]), tf.float64)
 

@@ -1,0 +1,30 @@
+from shoal.launch.output import Relay, Terminal
+
+STARTUP = b"""WARNING: All log messages before absl::InitializeLog() is called are written to STDERR
+I0000 00:00:17.39    2972 port.cc:153] oneDNN custom operations are on.
+E0000 00:00:17.76    5730 cuda_platform.cc:57] failed call to cuInit: UNKNOWN ERROR (303)
+=== Source Location Trace: ===
+external/xla/xla/stream_executor/cuda/cuda_status.cc:50
+
+"""
+ERROR = b"E0000 00:00:18.11    5730 op_kernel.cc:1857] OP_REQUIRES failed: out of memory\n"
+
+
+def test_start_up_notices_are_logged_but_only_errors_are_shown(tmp_path):
+    with (tmp_path / "shown").open("wb") as file:
+        relay = Relay(Terminal(file.fileno()), "[1] ", tmp_path / "log")
+        for start in range(0, len(STARTUP + ERROR), 7):
+            relay.feed((STARTUP + ERROR)[start : start + 7])
+    assert (tmp_path / "shown").read_bytes() == b"[1] " + ERROR
+    assert (tmp_path / "log").read_bytes() == STARTUP + ERROR
+
+
+def test_one_workers_unfinished_line_never_runs_into_anothers(tmp_path):
+    with (tmp_path / "shown").open("wb") as file:
+        terminal = Terminal(file.fileno())
+        first, second = Relay(terminal, "[0] ", None), Relay(terminal, "[1] ", None)
+        first.feed(b"10%\r20%")
+        first.flush(now=True)
+        second.feed(b"caf\xe9\n")
+        first.feed(b" done\n")
+    assert (tmp_path / "shown").read_bytes() == b"[0] 10%\r[0] 20%\n[1] caf\xe9\n[0]  done\n"

@@ -1,0 +1,188 @@
+"""The collectives on tensors: eager, in graphs, under XLA and in sessions."""
+
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import shoal
+from support.commands import SHOAL, run, succeed, write
+
+MODES = ["eager", "graph", "xla"]
+TYPES = ["float16", "bfloat16", "float32", "float64", "int8", "int32", "int64", "uint8", "uint64"]
+
+
+def in_mode(mode, function, **options):
+    return (
+        function if mode == "eager" else tf.function(function, jit_compile=mode == "xla", **options)
+    )
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("mode", MODES)
+def test_each_collective_takes_a_list_of_mixed_tensors(workers, mode, size):
+    def check():
+        def values(rank):
+            grids = [tf.cast(np.arange(6).reshape(2, 3) + 2 * rank, dtype) for dtype in TYPES]
+            return [
+                *grids,
+                tf.constant(2.0 * rank),
+                tf.zeros((0, 4)),
+                tf.range(200_000.0) + 2 * rank,
+            ]
+
+        def body(x):
+            shoal.barrier()
+            reductions = [shoal.all_reduce(x, op) for op in ("sum", "mean", "min", "max")]
+            return *reductions, shoal.broadcast(x, 1), shoal.all_gather(x)
+
+        own = values(shoal.rank())
+        results = in_mode(mode, body)(own)
+        oracles = [np.sum, np.mean, np.min, np.max, lambda x, _: x[1], lambda x, _: x]
+        for i, parts in enumerate(zip(*map(values, range(size)), strict=True)):
+            stacked = np.stack([part.numpy().astype(float) for part in parts])
+            for result, oracle in zip(results, oracles, strict=True):
+                assert result[i].dtype == own[i].dtype
+                np.testing.assert_array_equal(result[i].numpy().astype(float), oracle(stacked, 0))
+            np.testing.assert_array_equal(own[i], parts[shoal.rank()])  # inputs are left alone
+
+    workers(size).run(check)
+
+
+def test_a_list_is_one_op_with_known_shapes():
+    graph = (
+        tf.function(lambda x: shoal.all_reduce(x)).get_concrete_function([tf.ones(3)] * 20).graph
+    )
+    assert [op.type for op in graph.get_operations()].count("ShoalCommunicate") == 1
+    assert [output.shape for output in graph.outputs] == [(3,)] * 20
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_variables_weights_blends_and_unknown_shapes(workers, mode):
+    def check():
+        rank = shoal.rank()
+        variable = tf.Variable([1.0, 2.0 * rank])
+
+        def body(x, weight):
+            mean = shoal.all_reduce(tf.transpose(x), "mean", weight=weight)
+            return (
+                mean,
+                shoal.blend(variable, shoal.all_reduce(variable), 0.5, weight),
+                shoal.all_reduce([x, x]),
+            )
+
+        signature = [tf.TensorSpec([None, 2]), tf.TensorSpec([])]
+        function = in_mode(mode, body, input_signature=signature)
+        for rows in (1, 3):
+            x = tf.reshape(tf.range(2.0 * rows), (rows, 2))
+            mean, blended, twice = function(x * rank, tf.constant(float(rank)))
+            np.testing.assert_allclose(mean, x.numpy().T * 5 / 3, 1e-6)
+            np.testing.assert_array_equal(blended, [0.5 + 3 * rank, rank + 6 * rank])
+            np.testing.assert_array_equal(twice, [3 * x, 3 * x])
+        assert variable.numpy().tolist() == [1, 2 * rank]
+
+    workers(3).run(check)
+
+
+def test_a_tensor_keeps_its_subnormals_and_can_meet_an_array(workers):
+    def check():
+        x = np.full(100, 1e-40, np.float32)
+        reduce = lambda x: shoal.all_reduce(x, "mean")  # noqa: E731
+        return (
+            np.asarray(tf.function(reduce)(x) if shoal.rank() else reduce(x)).tobytes()
+            == x.tobytes()
+        )
+
+    assert all(workers(2).run(check))
+
+
+def test_a_trace_follows_a_later_change_of_topology(workers):
+    def sent():
+        function = tf.function(
+            lambda: shoal.broadcast(shoal.all_reduce(tf.ones(3 * 4096)), 2), jit_compile=True
+        )
+        counts = []
+        for topology in ("star", "ring", "auto"):
+            shoal.set_topology(topology)
+            before = shoal.world().bytes_sent
+            assert set(function().numpy()) == {3}
+            counts.append(shoal.world().bytes_sent - before)
+        return counts, function.experimental_get_tracing_count()
+
+    (star, ring, _), traces = workers(3).run(sent)[1]
+    assert (star, traces) == (3 * 4096 * 4, 1)
+    assert ring > star
+
+
+def delayed(value, work):
+    """`value`, ready only after some work, so that a free scheduler would take others first."""
+    busy = tf.random.stateless_uniform((work, work), (1, 2))
+    return value + tf.floor(tf.minimum(tf.abs(tf.reduce_sum(busy @ busy)), 0.5))
+
+
+def test_independent_collectives_keep_program_order_on_many_threads(own_workers):
+    def check():
+        rank = shoal.rank()
+        works = [1 + 300 * ((i + rank) % 2) for i in range(6)]
+        flags = [tf.Variable(True) for _ in works]
+
+        def straight():
+            return [shoal.all_reduce(delayed(float(i), work)) for i, work in enumerate(works)]
+
+        def branched():
+            def branch(i):
+                reduce = lambda: shoal.all_reduce(
+                    delayed(float(i), works[i]) * tf.cast(flags[i], tf.float32)
+                )  # noqa: E731
+                return tf.cond(flags[i], reduce, lambda: 0.0)
+
+            return [branch(i) for i in range(6)]
+
+        expected = [0, 2, 4, 6, 8, 10]
+        for mode in ("graph", "xla"):
+            for body in (straight, branched):
+                function = in_mode(mode, body)
+                for _ in range(10):
+                    assert [float(x) for x in function()] == expected
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            unfed = shoal.all_reduce(tf.compat.v1.placeholder(tf.float32))
+            fetches = straight()
+            for _ in range(10):
+                assert session.run(fetches) == expected
+            assert session.run(fetches[3]) == 6
+            assert unfed.shape.rank is None
+
+    own_workers(2, TF_NUM_INTEROP_THREADS="4", TF_NUM_INTRAOP_THREADS="4").run(check)
+
+
+def test_sma_with_accumulation_compiles_when_shoal_is_imported_late(tmp_path):
+    script = """
+        import keras, numpy as np, tensorflow as tf
+        assert tf.function(lambda x: x + 1, jit_compile=True)(tf.constant(1)) == 2
+        assert tf.function(lambda x: x + 1)(tf.constant(1)) == 2
+        import shoal
+
+        x = keras.Variable([8.0])
+        optimizer = shoal.distribute(keras.optimizers.SGD(1.0), "sma", accumulate=2, alpha=0.5)
+        step = tf.function(lambda g: optimizer.apply([g], [x]), jit_compile=True)
+        for g in (1.0, 3.0, 1.0, 3.0):
+            step(tf.constant([g * (1 + 2 * shoal.rank())]))
+        # 6 and 2 after one update; then 5 and 3, less 2 and 6.
+        assert x.numpy() == [3.0, -3.0][shoal.rank()], x
+
+        try:
+            tf.function(shoal.all_reduce, jit_compile=True)(tf.ones(1 + shoal.rank()))
+        except tf.errors.OpError as error:
+            print("mismatch" if "ranks disagree" in error.message else error)
+    """
+    result = succeed(*SHOAL, "run", sys.executable, write(tmp_path / "late.py", script))
+    assert sorted(result.stdout.splitlines()) == ["[0] mismatch", "[1] mismatch"]
+    assert "cuInit" not in result.stderr and "oneDNN" not in result.stderr
+
+
+def test_another_tensorflow_is_a_clear_error(tmp_path):
+    write(tmp_path / "tensorflow.py", "__version__ = '2.19.0'")
+    result = run(sys.executable, "-c", "import shoal.ops", PYTHONPATH=tmp_path)
+    assert result.returncode == 1
+    assert f"built for TensorFlow {tf.__version__}, but 2.19.0 is installed" in result.stderr
