@@ -17,9 +17,9 @@ for folder in sys.argv[1:]:  # this environment holds only MPI; Shoal and NumPy 
     site.addsitedir(folder)
 
 import numpy as np  # noqa: E402
-from benchmarks.timing import take_turns  # noqa: E402
 
 import shoal  # noqa: E402
+from benchmarks.timing import take_turns  # noqa: E402
 from shoal import environment  # noqa: E402
 from shoal.launch.job import DEFAULT_TIMEOUT  # noqa: E402
 from shoal.native import native  # noqa: E402

@@ -9,7 +9,7 @@ import json
 import site
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -77,7 +77,7 @@ def steps(interface: str, title: str) -> None:
     table(f"{title}, relative to no synchronisation", ["Model", "XLA", "None", *algorithms], rows)
 
 
-SECTIONS = {
+SECTIONS: dict[str, Callable[[], None]] = {
     "all_reduce": all_reduce,
     "step": lambda: steps("function", "One step of plain SGD in a tf.function"),
     "fit": lambda: steps("fit", "One step of plain SGD in fit"),

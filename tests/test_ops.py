@@ -8,15 +8,10 @@ import tensorflow as tf
 
 import shoal
 from support.commands import SHOAL, run, succeed, write
+from support.training import in_mode
 
 MODES = ["eager", "graph", "xla"]
 TYPES = ["float16", "bfloat16", "float32", "float64", "int8", "int32", "int64", "uint8", "uint64"]
-
-
-def in_mode(mode, function, **options):
-    return (
-        function if mode == "eager" else tf.function(function, jit_compile=mode == "xla", **options)
-    )
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -132,9 +127,10 @@ def test_independent_collectives_keep_program_order_on_many_threads(own_workers)
 
         def branched():
             def branch(i):
-                reduce = lambda: shoal.all_reduce(
-                    delayed(float(i), works[i]) * tf.cast(flags[i], tf.float32)
-                )  # noqa: E731
+                def reduce():
+                    one = tf.cast(flags[i], tf.float32)  # each branch has a variable of its own
+                    return shoal.all_reduce(delayed(float(i), works[i]) * one)
+
                 return tf.cond(flags[i], reduce, lambda: 0.0)
 
             return [branch(i) for i in range(6)]

@@ -40,6 +40,7 @@ class WorkerError(ShoalError):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of the `known` names, or else lists them all."""
     known = sorted(known)
-    if nearest := difflib.get_close_matches(name.lower(), known, n=3, cutoff=0.7):
-        return f"Did you mean {' or '.join(nearest)}?"
+    spellings = {option.lower(): option for option in known}
+    if nearest := difflib.get_close_matches(name.lower(), spellings, n=3, cutoff=0.7):
+        return f"Did you mean {' or '.join(spellings[found] for found in nearest)}?"
     return f"Choose from: {', '.join(known)}." if known else "There are none."

@@ -49,6 +49,9 @@ def collective(
 
 def publish(store: Store, values: Sequence[Any]) -> Tensor:
     """Make `values` this rank's latest version. Returns a tensor that depends on that."""
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        with tf.init_scope():  # a session's graph often outlives the optimizer that built it
+            tf.compat.v1.add_to_collection(("shoal_stores",), store)
     return _communicate(store.group, store.id, "publish", values, number(0))[1]
 
 
@@ -85,7 +88,7 @@ def _communicate(
         reduction=op,
         root=root,
         target=target,
-        label=label,
+        label=0 if kind in ("publish", "fetch") else label,  # these two must match each other
         position=position,
     )
     return list(results), total_weight

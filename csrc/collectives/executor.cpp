@@ -17,9 +17,10 @@ size_t value_size(const Pass& pass, Form form) {
 }
 
 // Why no rank can wait for ever. In one tick, every segment under way runs one stage, and a message
-// sent in one tick is read in the next. A message lives no longer than its segment, and in that time
-// its writer runs each stage at most `depth` times. With room for all those messages, a rank waits
-// only for what the others do in earlier ticks. One more covers the space lost where a ring wraps.
+// sent in one tick is read in the next. A message lives no longer than its segment, and in that
+// time its writer runs each stage at most `depth` times. With room for all those messages, a rank
+// waits only for what the others do in earlier ticks. One more covers the space lost where a ring
+// wraps.
 size_t message_room(const Limits& limits, const Plan& plan, size_t depth) {
   const size_t share = limits.staging_bytes / (depth * plan.most_messages + 1);
   return share > kMessageOverhead ? share - kMessageOverhead : 0;
@@ -40,8 +41,9 @@ void Executor::check(const Plan& plan) const {
                        limits_.messages_per_peer / 2, ": use fewer chunks or more rounds"));
   }
   if (message_room(limits_, plan, 1) < kLargestValue) {
-    throw Error(concat("a rank sends ", plan.most_messages, " messages in one schedule, too many for ",
-                       limits_.staging_bytes, " bytes of staging: use fewer chunks"));
+    throw Error(concat("a rank sends ", plan.most_messages,
+                       " messages in one schedule, too many for ", limits_.staging_bytes,
+                       " bytes of staging: use fewer chunks"));
   }
 }
 
@@ -50,9 +52,7 @@ Executor::Pipeline Executor::pipeline(const Plan& plan, size_t chunk_length,
   const size_t stages = plan.stages.size();
   const size_t wanted = limits_.segment_bytes / value_size;
   size_t depth = chunk_length <= wanted ? 1 : std::min(stages, kMaxDepth);
-  const auto fitting = [&] {
-    return message_room(limits_, plan, depth) / value_size;
-  };
+  const auto fitting = [&] { return message_room(limits_, plan, depth) / value_size; };
   while (depth > 1 && (2 * depth * plan.most_to_one_peer > limits_.messages_per_peer ||
                        fitting() < wanted / 4)) {
     --depth;

@@ -52,8 +52,8 @@ class Executor {
 
   Pipeline pipeline(const Plan& plan, size_t chunk_length, size_t value_size) const;
   double act(const Action& action, const Pass& pass, size_t begin, size_t end, size_t first_slot);
-  void compute(const Action& action, const Pass& pass, std::byte* const (&results)[2],
-               size_t count, double weight);
+  void compute(const Action& action, const Pass& pass, std::byte* const (&results)[2], size_t count,
+               double weight);
   std::byte* scratch(size_t slot) { return scratch_[slot * slot_lines_].bytes; }
 
   Transport& transport_;

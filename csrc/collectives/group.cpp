@@ -169,10 +169,10 @@ double Group::reduce(const Collective& collective, const Route& route) {
                           static_cast<std::byte*>(buffer.output), end += buffer.count});
     }
     const size_t element_size = size_of(first.dtype);
-    total_weight = executor_.run(
-        route.all_reduce, {extents_, chunk_length(end, element_size, route.all_reduce),
-                           element_size, &kernels().reducer(first.dtype, collective.op),
-                           collective.weight});
+    total_weight =
+        executor_.run(route.all_reduce,
+                      {extents_, chunk_length(end, element_size, route.all_reduce), element_size,
+                       &kernels().reducer(first.dtype, collective.op), collective.weight});
   }
   return total_weight;
 }

@@ -59,7 +59,8 @@ void Store::fetch(const Collective& values, int peer, double a, double b) {
     throw Error(concat("cannot fetch from rank ", peer, ": the ranks are 0 to ", size_ - 1));
   }
   if (member(peer).latest == 0) {
-    throw Error(concat("rank ", peer, " has published nothing: publish in the algorithm's start()"));
+    throw Error(
+        concat("rank ", peer, " has published nothing: publish in the algorithm's start()"));
   }
   if (member(peer).contents != values.contents) {
     throw Error(concat("ranks ", rank_, " and ", peer, " have weights of other shapes or types"));

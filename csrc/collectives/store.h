@@ -2,7 +2,8 @@
 // latest whole one. Neither side ever waits for the other.
 //
 // A reader pins the slot that it reads. A writer has a slot for each other rank's pin, one for its
-// latest version and one to write, and takes the lowest free one, so it seldom touches more than two.
+// latest version and one to write, and takes the lowest free one, so it seldom touches more than
+// two.
 #pragma once
 
 #include <atomic>
@@ -15,7 +16,8 @@ namespace shoal {
 
 class Store {
  public:
-  // A file for `size` ranks whose versions take `bytes`, with each buffer rounded up to a cache line.
+  // A file for `size` ranks whose versions take `bytes`, with each buffer rounded up to a cache
+  // line.
   static std::shared_ptr<SharedFile> create_file(int size, size_t bytes);
 
   Store(std::shared_ptr<SharedFile> file, int rank, int size, size_t bytes);
@@ -24,7 +26,8 @@ class Store {
 
   // One thread of each rank calls these at a time.
   void publish(const Collective& values);
-  // Each output becomes a * input + b * the peer's value, or the peer's value itself if a, b = 0, 1.
+  // Each output becomes a * input + b * the peer's value, or the peer's value itself if a, b =
+  // 0, 1.
   void fetch(const Collective& values, int peer, double a, double b);
 
  private:

@@ -127,11 +127,11 @@ struct Max {
 // needs double. Integer means are exact and round towards zero.
 template <class T>
 struct Mean {
-  using Partial = std::conditional_t<
-      std::is_integral_v<T>,
-      std::conditional_t<sizeof(T) == 8, __int128,
-                         std::conditional_t<sizeof(T) == 4, int64_t, int32_t>>,
-      std::conditional_t<std::is_same_v<T, BFloat16>, double, Arithmetic<T>>>;
+  using Partial =
+      std::conditional_t<std::is_integral_v<T>,
+                         std::conditional_t<sizeof(T) == 8, __int128,
+                                            std::conditional_t<sizeof(T) == 4, int64_t, int32_t>>,
+                         std::conditional_t<std::is_same_v<T, BFloat16>, double, Arithmetic<T>>>;
   static SHOAL_ELEMENT Partial combine(Partial a, Partial b) { return a + b; }
   static SHOAL_ELEMENT Partial weigh(Partial x, Partial weight) { return x * weight; }
   static SHOAL_ELEMENT Partial divide(Partial sum, Partial weight) {

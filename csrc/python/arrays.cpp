@@ -73,8 +73,9 @@ py::array ArrayCall::add(py::array input, py::handle output, int group_size) {
         !std::equal(input.shape(), input.shape() + input.ndim(), result.shape() + extra)) {
       py::list wanted;
       for (py::ssize_t dimension : shape()) wanted.append(dimension);
-      throw Error(py::str("out must be {} of shape {}, not {} of shape {}")
-                      .format(input.dtype(), py::tuple(wanted), result.dtype(), result.attr("shape")));
+      throw Error(
+          py::str("out must be {} of shape {}, not {} of shape {}")
+              .format(input.dtype(), py::tuple(wanted), result.dtype(), result.attr("shape")));
     }
     if (partly_overlap(input, result)) input = input.attr("copy")();
   }

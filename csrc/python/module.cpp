@@ -101,8 +101,11 @@ Form to_form(py::handle object) {
 }
 
 Plan to_plan(py::handle object) {
-  Plan plan{field<size_t>(object, "chunks"), field<size_t>(object, "scratch_slots"),
-            field<size_t>(object, "most_messages"), field<size_t>(object, "most_to_one_peer"), {}};
+  Plan plan{field<size_t>(object, "chunks"),
+            field<size_t>(object, "scratch_slots"),
+            field<size_t>(object, "most_messages"),
+            field<size_t>(object, "most_to_one_peer"),
+            {}};
   for (py::handle stage : object.attr("stages")) {
     std::vector<Action>& actions = plan.stages.emplace_back();
     for (py::handle action : stage) {

@@ -41,7 +41,8 @@ inline std::vector<DType> element_types(tensorflow::OpKernelConstruction* contex
 }
 
 inline void require_blendable(const tensorflow::TensorShape& x, const tensorflow::TensorShape& y) {
-  if (x != y) throw Error(concat("cannot blend shapes ", x.DebugString(), " and ", y.DebugString()));
+  if (x != y)
+    throw Error(concat("cannot blend shapes ", x.DebugString(), " and ", y.DebugString()));
 }
 
 // The attributes of a ShoalCommunicate op: a collective on a group, or an access to a store. It is

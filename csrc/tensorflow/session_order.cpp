@@ -34,7 +34,8 @@ class SessionOrder : public tensorflow::GraphOptimizationPass {
     tensorflow::Graph& graph = **options.graph;
     std::multimap<int64_t, tensorflow::Node*> collectives;
     for (tensorflow::Node* node : graph.op_nodes()) {
-      if (node->type_string() != "ShoalCommunicate" && node->type_string() != "ShoalMarker") continue;
+      if (node->type_string() != "ShoalCommunicate" && node->type_string() != "ShoalMarker")
+        continue;
       int64_t position;
       TF_RETURN_IF_ERROR(GetNodeAttr(node->attrs(), "position", &position));
       if (position >= 0) collectives.emplace(position, node);

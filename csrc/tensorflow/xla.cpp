@@ -91,8 +91,8 @@ class CommunicateCompiler : public XlaOpKernel {
     CustomCall call(context);
     for (int i = 0; i < count; ++i) {
       if (communication_.gathers()) {
-        call.add_result(xla::ShapeUtil::PrependMajorDimension(
-            communication_.group_size(), call.add_operand(context->Input(i))));
+        call.add_result(xla::ShapeUtil::PrependMajorDimension(communication_.group_size(),
+                                                              call.add_operand(context->Input(i))));
       } else if (communication_.has_results()) {
         call.add_in_place(context->Input(i));
       } else {
@@ -141,7 +141,8 @@ class BlendCompiler : public XlaOpKernel {
     }
     for (int i = 0; i < count; ++i) call.add_operand(context->Input(count + i));
     for (int i = 0; i < 2; ++i) call.add_operand(xla::Reshape(context->Input(2 * count + i), {}));
-    const xla::XlaOp results = call.emit(kBlendTarget, types_attribute(types_), /*has_side_effect=*/false);
+    const xla::XlaOp results =
+        call.emit(kBlendTarget, types_attribute(types_), /*has_side_effect=*/false);
     for (int i = 0; i < count; ++i) context->SetOutput(i, xla::GetTupleElement(results, i));
   }
 
@@ -150,7 +151,8 @@ class BlendCompiler : public XlaOpKernel {
 
 // Registered as plain kernels of XLA's compilation device. REGISTER_XLA_OP would miss a library
 // loaded after the process's first tf.function, because TensorFlow reads that registry only once.
-REGISTER_KERNEL_BUILDER(Name("ShoalCommunicate").Device(tensorflow::DEVICE_CPU_XLA_JIT), CommunicateCompiler);
+REGISTER_KERNEL_BUILDER(Name("ShoalCommunicate").Device(tensorflow::DEVICE_CPU_XLA_JIT),
+                        CommunicateCompiler);
 REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU_XLA_JIT), BlendCompiler);
 
 struct Arguments {
@@ -197,11 +199,10 @@ ffi::Error run_blend(ffi::RemainingArgs operands, ffi::RemainingRets results, By
   }));
 }
 
-auto bind_lists() {
-  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<Bytes>("types");
-}
+auto bind_lists() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<Bytes>("types"); }
 
-XLA_FFI_DEFINE_HANDLER(kCommunicateHandler, run_communicate, bind_lists().Attr<Bytes>("communication"));
+XLA_FFI_DEFINE_HANDLER(kCommunicateHandler, run_communicate,
+                       bind_lists().Attr<Bytes>("communication"));
 XLA_FFI_DEFINE_HANDLER(kBlendHandler, run_blend, bind_lists());
 XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kCommunicateTarget, "Host", kCommunicateHandler);
 XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kBlendTarget, "Host", kBlendHandler);

@@ -56,9 +56,7 @@ SharedMemory::SharedMemory(std::shared_ptr<Region> region, int rank)
   region_->join(rank);
 }
 
-Limits SharedMemory::limits() const {
-  return {kRingBytes, Region::kLaneDepth, kSegmentBytes};
-}
+Limits SharedMemory::limits() const { return {kRingBytes, Region::kLaneDepth, kSegmentBytes}; }
 
 Traffic SharedMemory::sent() const { return {bytes_sent_, messages_sent_}; }
 
@@ -219,8 +217,8 @@ std::string SharedMemory::describe_stall(int peer, double seconds) const {
     }
   }
   if (absent.empty()) absent = peer == kNobody ? "another rank" : concat("rank ", peer);
-  return concat("rank ", rank_, " has waited ", static_cast<int>(seconds), " s for ", absent, " in collective ",
-                signature_.sequence, ", ", describe(signature_));
+  return concat("rank ", rank_, " has waited ", static_cast<int>(seconds), " s for ", absent,
+                " in collective ", signature_.sequence, ", ", describe(signature_));
 }
 
 void SharedMemory::fail_exited(int peer) {

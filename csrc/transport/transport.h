@@ -30,7 +30,8 @@ struct Traffic {
   uint64_t messages = 0;
 };
 
-// Used by one thread at a time, apart from abort(). Any wait throws Error once the group has failed.
+// Used by one thread at a time, apart from abort(). Any wait throws Error once the group has
+// failed.
 class Transport {
  public:
   virtual ~Transport() = default;

@@ -2,9 +2,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-from shoal_plugins.datasets import _idx
 
 import shoal
+
+from . import _idx
 
 
 class MNIST(shoal.Dataset):
@@ -17,10 +18,14 @@ class MNIST(shoal.Dataset):
     cache = "mnist"
     url = "https://storage.googleapis.com/cvdf-datasets/mnist/"
     sha256: Mapping[str, str] = {
-        "train-images-idx3-ubyte": "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
-        "train-labels-idx1-ubyte": "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
-        "t10k-images-idx3-ubyte": "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
-        "t10k-labels-idx1-ubyte": "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
+        "train-images-idx3-ubyte":
+            "440fcabf73cc546fa21475e81ea370265605f56be210a4024d2ca8f203523609",
+        "train-labels-idx1-ubyte":
+            "3552534a0a558bbed6aed32b30c495cca23d567ec52cac8be1a0730e8010255c",
+        "t10k-images-idx3-ubyte":
+            "8d422c7b0a1c1c79245a5bcf07fe86e33eeafee792b84584aec276f5a2dbc4e6",
+        "t10k-labels-idx1-ubyte":
+            "f7ae60f92e00ec6debd23a6088c31dbd2371eca3ffa0defaefb259924204aec6",
     }  # fmt: skip
 
     def __init__(self, path: Path | None = None) -> None:
@@ -44,13 +49,13 @@ class MNIST(shoal.Dataset):
             )
         if labels.max(initial=0) >= self.classes:
             raise shoal.DataError(
-                f"{label_file} has the label {labels.max()}, but labels are 0 to {self.classes - 1}."
+                f"{label_file} has the label {labels.max()}, but they are 0 to {self.classes - 1}."
             )
         return images, labels
 
     def _file(self, name: str) -> Path:
         if self.folder is not None:
-            return Path(_idx.find(self.folder, name))
+            return _idx.find(self.folder, name)
         try:
             return shoal.download(f"{self.url}{name}.gz", self.sha256[name], self.cache)
         except shoal.DataError as error:

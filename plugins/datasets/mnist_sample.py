@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from shoal_plugins.datasets.mnist import MNIST
+from .mnist import MNIST
 
 
 class MNISTSample(MNIST):

@@ -1,9 +1,9 @@
 from collections.abc import Mapping
 from itertools import permutations
 
-from shoal_plugins.topologies.clique import Clique
-
 import shoal
+
+from .clique import Clique
 
 SMALL = 32 * 1024
 

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ class Job:
     workers: int
     topology: str = "auto"
     timeout: float = DEFAULT_TIMEOUT  # seconds that a rank waits for another
+    time_limit: float = math.inf  # seconds for the whole job
+    show_output: bool = True
     label_output: bool = True  # start each line with its rank; otherwise stdout is left alone
     log_folder: str | None = None  # gets each rank's unfiltered output
 
@@ -51,6 +54,11 @@ def launch(job: Job) -> None:
 
     Raises WorkerError if a worker fails, and SystemExit if a signal stops the job.
     """
+    if job.log_folder:
+        try:
+            Path(job.log_folder).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"Cannot create {job.log_folder}: {error.strerror}.") from None
     ours, theirs = socket.socketpair()
     with ours, ours.makefile("rw") as channel:
         with theirs:

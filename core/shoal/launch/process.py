@@ -65,6 +65,7 @@ class WorkerProcess:
         label = f"[{rank}] " if job.label_output and job.workers > 1 else ""
         log = Path(job.log_folder, f"rank{rank}.log") if job.log_folder else None
         self.stdout, self.stderr = (Relay(terminal, label, log) for terminal in terminals)
+        self.stdout.muted = self.stderr.muted = not job.show_output
         self.readers: dict[int, Callable[[bytes], None]] = {reports: self._read_reports}
         for pipe, relay in ((self.process.stdout, self.stdout), (self.process.stderr, self.stderr)):
             if pipe is not None:

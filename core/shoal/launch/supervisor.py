@@ -34,10 +34,11 @@ class Supervisor:
         self.selector = selectors.DefaultSelector()
         self.deadline = math.inf
         self.culprit: WorkerProcess | None = None
-        self.own_signal: int | None = None
+        self.interruption: Failure | None = None  # a reason to stop that no worker caused
 
     def run(self) -> Failure | None:
         self.selector.register(self.launcher, selectors.EVENT_READ, self._on_signals)
+        start = time.monotonic()
         try:
             for rank, share in enumerate(
                 cores.divide(self.job.workers, self.cpus, cores.cpu_quota())
@@ -48,7 +49,11 @@ class Supervisor:
                     self.selector.register(descriptor, selectors.EVENT_READ, reader)
             while self._reap() and time.monotonic() < self.deadline:
                 self._read(_TICK)
-                if self.own_signal and self.deadline == math.inf:
+                if time.monotonic() - start > self.job.time_limit:
+                    self.interruption = Failure(
+                        f"The job ran past its {self.job.time_limit:g} s.", 124
+                    )
+                if self.interruption and self.deadline == math.inf:
                     self._stop()
                 self._look_for_failure()
         except OSError as error:
@@ -63,9 +68,7 @@ class Supervisor:
             worker.stdout.flush(now=True)
             worker.stderr.flush(now=True)
         self.terminals[1].end_line()
-        if self.own_signal:
-            return Failure(f"stopped by signal {self.own_signal}", 128 + self.own_signal)
-        return None if self.culprit is None else self.culprit.describe_end()
+        return self.culprit.describe_end() if self.culprit else self.interruption
 
     def _reap(self) -> bool:
         """Collect the processes that have ended, adopted ones too. True while a worker runs."""
@@ -96,7 +99,7 @@ class Supervisor:
 
     def stop_on(self, number: int) -> None:
         """Handle a signal that was sent to this process itself."""
-        self.own_signal = number
+        self.interruption = Failure(f"stopped by signal {number}", 128 + number)
 
     def _on_signals(self, numbers: bytes) -> None:
         for number in numbers:
@@ -123,7 +126,7 @@ class Supervisor:
         for worker in self.workers:
             if worker is not spare:
                 # What the others say from here on is a consequence, and would bury the cause.
-                worker.stderr.muted = spare is not None
+                worker.stderr.muted |= spare is not None
                 worker.send_signal(signal.SIGTERM)
                 worker.send_signal(signal.SIGCONT)
 

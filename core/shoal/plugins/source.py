@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.errors import PluginError
-from shoal.plugins.catalog import BUILT_IN, Plugin, locate
+from shoal.plugins.catalog import Plugin, locate
 
 REQUIRED = "???"  # the default of an option that has none, as Hydra spells it
 
@@ -32,6 +32,8 @@ class _File:
             self.tree = ast.parse(path.read_bytes(), str(path))
         except SyntaxError as error:
             raise PluginError(f"{path}, line {error.lineno}: {error.msg}") from None
+        except OSError as error:
+            raise PluginError(f"cannot read {path}: {error.strerror}") from None
         self.classes = {n.name: n for n in self.tree.body if isinstance(n, ast.ClassDef)}
 
     def find_class(self, name: str | None) -> ast.ClassDef:
@@ -63,17 +65,28 @@ class _File:
         return {argument.arg: self._default(default) for argument, default in list(pairs)[1:]}
 
     def _inherited(self, definition: ast.ClassDef) -> dict[str, Any]:
-        """The options of a base class in this file, or of another plugin that it imports."""
+        """The options of a base class that is in this file, or imported with `from`."""
+        imported = {
+            alias.asname or alias.name: (node, alias.name)
+            for node in self.tree.body
+            if isinstance(node, ast.ImportFrom)
+            for alias in node.names
+        }
         for base in map(ast.unparse, definition.bases):
             if base in self.classes and base != definition.name:
                 return self.options(self.classes[base])
-            for node in self.tree.body:
-                if isinstance(node, ast.ImportFrom) and (node.module or "").startswith(BUILT_IN):
-                    for alias in node.names:
-                        if (alias.asname or alias.name) == base:
-                            other = _File(locate(str(node.module)))
-                            return other.options(other.find_class(alias.name))
+            if base in imported:
+                node, name = imported[base]
+                other = _File(self._origin(node))
+                if name in other.classes:
+                    return other.options(other.classes[name])
         return {}
+
+    def _origin(self, node: ast.ImportFrom) -> Path:
+        if node.level == 0:
+            return locate(str(node.module))
+        path = self.path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+        return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
 
     def _default(self, node: ast.expr | None) -> Any:
         if node is None:

@@ -32,9 +32,9 @@ class Accumulator:
         seen = tf.maximum(self._present.read_value(), present)
         return tools.assign(self._state, [*means, seen, total, self.batches() + 1])
 
-    def read(self) -> tuple[Gradients, Tensor]:
-        *means, present, weight, _ = map(tools.read, self._state)
-        return Gradients(means, weight), present
+    def read(self) -> list[Tensor]:
+        """The mean gradients, which variables had any, and the total weight."""
+        return list(map(tools.read, self._state[:-1]))
 
     def clear(self) -> list[Any]:
         return tools.assign(self._state, [tf.zeros(v.shape, v.dtype) for v in self._state])

@@ -34,7 +34,7 @@ def examples(count: Any) -> AbstractContextManager[None]:
     """Declare that the step inside this block takes its loss as a mean over `count` examples.
 
     Workers and accumulated batches then count in proportion, where they otherwise count equally.
-    `count` is a number or a tensor. A worker without examples gives the number 0 and runs the step on
-    any batch, which then has no effect: some of TensorFlow's kernels fail on an empty one.
+    `count` is a number or a tensor. A worker without examples gives the number 0 and runs the step
+    on any batch, which then has no effect: some of TensorFlow's kernels fail on an empty one.
     """
     return working_on(Batch(count, idle=isinstance(count, Real) and count == 0))

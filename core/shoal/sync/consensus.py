@@ -51,4 +51,4 @@ class Consensus:
 
 def _digests(variables: Sequence[Variable]) -> Any:
     arrays = (np.ascontiguousarray(variable.numpy()).reshape(-1) for variable in variables)
-    return np.array([xxhash.xxh3_64_intdigest(a.view(np.uint8)) for a in arrays], np.uint64)
+    return np.array([xxhash.xxh3_64_intdigest(a.view(np.uint8).data) for a in arrays], np.uint64)

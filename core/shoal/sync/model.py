@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras.src.utils import io_utils
 
 from shoal import environment
-from shoal.errors import ConfigError
+from shoal.errors import CollectiveError, ConfigError
 from shoal.sync import callbacks, loss_scaling, metrics
 from shoal.sync import variables as tools
 from shoal.sync.consensus import Consensus
@@ -72,8 +73,8 @@ class DistributedModel:
         found = [Synchronizer.of(loss_scaling.innermost(o)) for o in optimizers_of(self.model)]
         if None in found:
             raise ConfigError(
-                "The model has an optimizer that is not distributed, as happens when it is compiled "
-                "again. Call shoal.distribute(model) after compile."
+                "The model has an optimizer that is not distributed, as happens when it is "
+                "compiled again. Call shoal.distribute(model) after compile."
             )
         return [synchronizer for synchronizer in found if synchronizer]
 
@@ -114,7 +115,7 @@ class DistributedModel:
         # fit's own validation is merged at the end of the epoch, where ranks without any join in.
         if _alone.get() or call.kwargs.get("_use_cached_eval_dataset"):
             return stock(*call.args, **call.kwargs)
-        self.settle()
+        self._settle_to_evaluate()
         merger = callbacks.MergeTestLogs()
         _arrange(call, merger)
         result = stock(*call.args, **call.kwargs)
@@ -129,8 +130,15 @@ class DistributedModel:
     def test_on_batch(self, call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
         if _alone.get():
             return stock(*call.args, **call.kwargs)
-        self.settle()
+        self._settle_to_evaluate()
         return self._with_merged_logs(call, stock)
+
+    def _settle_to_evaluate(self) -> None:
+        try:
+            self.settle()
+        except (CollectiveError, tf.errors.OpError) as error:
+            error.add_note("Evaluate on all ranks, or on one rank inside `with shoal.alone():`.")
+            raise
 
     def _check_training(self) -> None:
         if _alone.get():

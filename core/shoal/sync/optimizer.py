@@ -51,7 +51,7 @@ class Synchronizer:
         return tf.group([op for replica in self._replicas if (op := replica.flush()) is not None])
 
     def _replica(self, variables: list[Any]) -> Replica:
-        """Older optimizers may train several sets of variables, each with an algorithm of its own."""
+        """Older optimizers may train several sets of variables, each with its own algorithm."""
         for replica in self._replicas:
             if replica.covers(variables):
                 return replica

@@ -118,9 +118,9 @@ class Replica:
         )
 
     def _close_window(self, accumulator: Accumulator, missing: set[int]) -> None:
-        gradients, present = self._effects.run(accumulator.read)
+        *means, present, weight = self._effects.run(accumulator.read)
         self._effects.run(accumulator.clear)
-        self._update(gradients, present, missing)
+        self._update(Gradients(means, weight), present, missing)
 
     def _add_to_optimizers_window(self, own: Gradients, present: Tensor, missing: set[int]) -> None:
         """Keras's own accumulation, where each batch counts equally whatever its size."""

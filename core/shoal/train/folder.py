@@ -38,10 +38,9 @@ class RunFolder:
         except FileExistsError:
             raise taken from None
         OmegaConf.save(dict(settings), self.config)
-        self.logs.mkdir()
 
     def release_if_unused(self) -> None:
-        """Undo `create` for a job that was refused before it trained, so that it can be run again."""
+        """Undo `create` for a job that was refused before it trained, so that it can be rerun."""
         if not self.metrics.exists():
             for file in (*self.logs.iterdir(), self.config, self.manifest):
                 file.unlink()

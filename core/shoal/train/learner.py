@@ -34,11 +34,20 @@ class Learner:
         self.model.optimizer.build(self.model.trainable_weights)
         self._totals = tf.Variable(tf.zeros(3, tf.float64), trainable=False)
 
-        traced = functools.partial(tf.function, jit_compile=config.train.jit_compile, autograph=False)
-        batch = tf.TensorSpec((None, *inputs.shape[1:]), inputs.dtype), tf.TensorSpec([None], tf.int32)
+        traced = functools.partial(
+            tf.function, jit_compile=config.train.jit_compile, autograph=False
+        )
+        batch = (
+            tf.TensorSpec((None, *inputs.shape[1:]), inputs.dtype),
+            tf.TensorSpec([None], tf.int32),
+        )
         self._train = traced(self._train_step).get_concrete_function(*batch)
-        self._test = traced(lambda x, y: self._measure(x, y, False)[1]).get_concrete_function(*batch)
-        self._idle = traced(lambda: self._descend(tf.constant(inputs), tf.cast(labels, tf.int32), 0))
+        self._test = traced(lambda x, y: self._measure(x, y, False)[1]).get_concrete_function(
+            *batch
+        )
+        self._idle = traced(
+            lambda: self._descend(tf.constant(inputs), tf.cast(labels, tf.int32), 0)
+        )
         self.flush = traced(lambda: shoal.flush(self.model))
 
     def train(self, inputs: Array, labels: Array) -> None:

@@ -43,15 +43,16 @@ class _RootReporter(Reporter):
         self.bar.set_postfix_str(f"loss {row['train_loss']:.3f}", refresh=False)
         if "test_accuracy" in row:
             self.bar.write(
-                f"epoch {row['epoch']:5.2f}  step {row['step']:>5}  train loss {row['train_loss']:.4f}"
-                f"  test accuracy {row['test_accuracy']:.2%}"
+                f"epoch {row['epoch']:5.2f}  step {row['step']:>5}  "
+                f"train loss {row['train_loss']:.4f}  test accuracy {row['test_accuracy']:.2%}"
             )
 
     def finish(self, summary: Row) -> None:
         self.bar.close()
         self.folder.write_summary(summary)
+        accuracy, examples = summary["test_accuracy"], summary["test_examples"]
         lines = {
-            "test accuracy": f"{summary['test_accuracy']:.2%} of {summary['test_examples']:,} examples",
+            "test accuracy": f"{accuracy:.2%} of {examples:,} examples",
             "trained": f"{summary['steps']:,} steps in {summary['seconds']:.1f} s, "
             f"{summary['samples_per_second']:,.0f} samples/s",
             "sent": tqdm.format_sizeof(summary["bytes_sent"], "B"),

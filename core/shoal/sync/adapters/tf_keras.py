@@ -45,6 +45,9 @@ class TfKerasAdapter(_Common):
 
 
 class LegacyTfKerasAdapter(_Common, SlotAdapter):
+    def result(self, op: Any) -> Any:
+        return super().result(op if tf.executing_eagerly() else op or tf.no_op())
+
     def build(self, variables: Sequence[Any]) -> Sequence[Any]:
         with tf.name_scope(self.optimizer._name), tf.init_scope():
             self.optimizer._create_all_weights(list(variables))

@@ -1,0 +1,1 @@
+"""KungFu's import names, translated to Shoal's. docs/kungfu.md lists them."""

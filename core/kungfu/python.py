@@ -1,0 +1,29 @@
+"""KungFu's functions that need no TensorFlow."""
+
+import numpy as np
+
+import shoal
+
+current_rank = shoal.rank
+current_cluster_size = shoal.size
+current_local_rank = shoal.local_rank
+current_local_size = shoal.local_size
+
+
+def run_barrier() -> None:
+    """Wait now, even while a graph is being built."""
+    shoal.all_reduce(np.zeros(0))
+
+
+def all_reduce_int_max(x: int) -> int:
+    return int(shoal.all_reduce(int(x), "max"))
+
+
+def uid() -> int:
+    """A number that no other worker of the job has."""
+    return shoal.rank()
+
+
+def detached() -> bool:
+    """Whether a resize has removed this worker. A job keeps its size, so it never has."""
+    return False

@@ -1,0 +1,1 @@
+"""KungFu's names for TensorFlow 1."""

@@ -1,0 +1,1 @@
+"""KungFu's data helpers."""

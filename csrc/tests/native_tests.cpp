@@ -1,0 +1,198 @@
+// Runs the kernels, the transport, the executor and the store with threads for ranks, which is what
+// lets the thread sanitizer see both sides. tests/csrc/test_sanitizers.py builds it, and writes the
+// plans of real topologies to its standard input.
+#include <algorithm>
+#include <iostream>
+#include <thread>
+
+#include "collectives/group.h"
+#include "collectives/store.h"
+#include "transport/shared_memory.h"
+
+namespace shoal {
+namespace {
+
+#define CHECK(condition)                                                      \
+  if (!(condition)) {                                                         \
+    std::cerr << __FILE__ << ":" << __LINE__ << ": failed: " #condition "\n"; \
+    std::_Exit(1);                                                            \
+  }
+
+template <class T = size_t>
+T next() {
+  long long value = 0;
+  CHECK(std::cin >> value);
+  return static_cast<T>(value);
+}
+
+template <class Read>
+auto next_list(const Read& read) {
+  std::vector<decltype(read())> list;
+  for (size_t count = next(); list.size() < count;) list.push_back(read());
+  return list;
+}
+
+Source next_source() { return {next<Place>(), next<int>(), next<Form>()}; }
+
+Action next_action() {
+  return {next(),      next_list(next_source), next<Form>(), next<bool>(),
+          next<int>(), next_list(next<int>)};
+}
+
+Plan next_plan() {
+  return {next(), next(), next(), next(), next_list([] { return next_list(next_action); })};
+}
+
+// Its broadcast is from the last rank.
+Topology next_topology(int size) {
+  Topology topology{};
+  for (size_t routes = next(); routes > 0; --routes) {
+    const size_t least_bytes = next();
+    topology.routes[least_bytes] = {next_plan(), next_plan(), {{size - 1, next_plan()}}};
+  }
+  return topology;
+}
+
+template <class Body>
+void on_every_rank(int size, const Body& body) {
+  std::vector<std::thread> threads;
+  for (int rank = 0; rank < size; ++rank) threads.emplace_back(body, rank);
+  for (std::thread& thread : threads) thread.join();
+}
+
+template <class T>
+void add(Collective& call, const std::vector<T>& input, std::vector<T>& output, DType type) {
+  const size_t length = input.size();
+  call.add(input.data(), output.data(), type, &length, 1);
+}
+
+// Every kernel on arbitrary bits, with exact allocations, gives what the portable build gives.
+void test_kernels() {
+  const Kernels& portable = *available_kernels().back();
+  uint64_t random = 1;
+  for (size_t count : {1, 15, 64, 333}) {
+    for (size_t index = 0; index < kNumericDTypes; ++index) {
+      const auto type = static_cast<DType>(index);
+      std::vector<std::vector<uint8_t>> inputs(5, std::vector<uint8_t>(count * size_of(type)));
+      std::vector<Operand> operands;
+      for (auto& input : inputs) {
+        // A clear top exponent bit keeps floats finite: which NaN survives is not defined.
+        for (uint8_t& byte : input) {
+          byte = (random = hash_step(random, 1)) & (is_floating(type) ? 0xbf : 0xff);
+        }
+        operands.push_back({input.data(), false, 1});
+      }
+      const auto results = [&](const Kernels& build) {
+        std::vector<std::vector<uint8_t>> all;
+        for (size_t op = 0; op < kReduceOps; ++op) {
+          for (size_t used = 1; used <= operands.size(); ++used) {
+            void* result = all.emplace_back(inputs[0].size()).data();
+            build.reducers[index][op].run(
+                {operands.data(), used, {result, nullptr}, count, true, 1.0 * used});
+          }
+        }
+        void* result = all.emplace_back(inputs[0].size()).data();
+        build.blender(type)(result, 1.5, inputs[0].data(), -2, inputs[1].data(), count);
+        return all;
+      };
+      for (const Kernels* build : available_kernels()) CHECK(results(*build) == results(portable));
+    }
+  }
+}
+
+void test_collectives(Group& group, size_t length) {
+  const int rank = group.rank(), size = group.size();
+  const auto value = [](size_t i, int of) { return static_cast<int32_t>(i % 251 + 2 * of); };
+  std::vector<int32_t> whole(length), sum(length), copy(length), gathered(length * size);
+  std::vector<float> first(length / 3), second(length);
+  for (size_t i = 0; i < length; ++i) second[i] = whole[i] = value(i, rank);
+  std::copy_n(second.begin(), first.size(), first.begin());
+
+  Collective summing{Kind::kAllReduce, ReduceOp::kSum, 0, 1, 0, {}};
+  add(summing, whole, sum, DType::kInt32);
+  std::future<double> started = group.start(summing);
+
+  std::vector<int32_t> mean = whole;  // widens on the way
+  Collective averaging{Kind::kAllReduce, ReduceOp::kMean, 0, 1, 0, {}};
+  add(averaging, first, first, DType::kFloat32);
+  add(averaging, mean, mean, DType::kInt32);
+  add(averaging, second, second, DType::kFloat32);
+  CHECK(group.run(averaging) == size);
+  CHECK(started.get() == size);
+
+  Collective broadcasting{Kind::kBroadcast, ReduceOp::kSum, size - 1, 1, 0, {}};
+  add(broadcasting, whole, copy, DType::kInt32);
+  group.run(broadcasting);
+  Collective gathering{Kind::kAllGather, ReduceOp::kSum, 0, 1, 0, {}};
+  add(gathering, whole, gathered, DType::kInt32);
+  group.run(gathering);
+  group.run({});
+
+  for (size_t i = 0; i < length; ++i) {
+    const int32_t middle = value(i, 0) + size - 1;
+    CHECK(sum[i] == middle * size && mean[i] == middle && second[i] == middle);
+    CHECK(i >= first.size() || first[i] == middle);
+    CHECK(copy[i] == value(i, size - 1));
+    for (int of = 0; of < size; ++of) CHECK(gathered[of * length + i] == value(i, of));
+  }
+}
+
+void test_mismatch(Group& group) {
+  std::vector<float> data(1000 + (group.rank() == 1));
+  Collective call{Kind::kAllReduce, ReduceOp::kSum, 0, 1, 0, {}};
+  add(call, data, data, DType::kFloat32);
+  std::string reason;
+  try {
+    group.run(call);
+  } catch (const Error& error) {
+    reason = error.what();
+  }
+  CHECK(reason.find("ranks disagree") == 0);
+}
+
+void test_topology() {
+  const int size = next<int>();
+  std::vector<Topology> topologies;
+  for (int rank = 0; rank < size; ++rank) topologies.push_back(next_topology(size));
+  const auto region = std::make_shared<Region>(Region::Settings{size, 2, 120});
+  on_every_rank(size, [&](int rank) {
+    Group group(0, std::make_unique<SharedMemory>(region, rank));
+    group.set_topology(topologies[rank]);
+    for (size_t length : {0, 1, 17, 1000, 65537, 700001}) test_collectives(group, length);
+    if (size > 1) test_mismatch(group);
+  });
+}
+
+void test_store() {
+  constexpr int kSize = 3;
+  constexpr size_t kLength = 4096, kBytes = kLength * sizeof(float);
+  const auto file = Store::create_file(kSize, kBytes);
+  std::atomic<int> ready = 0;
+  on_every_rank(kSize, [&](int rank) {
+    Store store(file, rank, kSize, kBytes);
+    std::vector<float> own(kLength), fetched(kLength), newest(kSize);
+    Collective call;
+    add(call, own, fetched, DType::kFloat32);
+    store.publish(call);
+    for (++ready; ready < kSize;) std::this_thread::yield();
+    for (int version = 1; version < 2000; ++version) {
+      const int peer = version % kSize;
+      store.fetch(call, peer, 0, 1);
+      CHECK(fetched == std::vector<float>(kLength, fetched[0]) && fetched[0] >= newest[peer]);
+      newest[peer] = fetched[0];
+      own.assign(kLength, version);
+      store.publish(call);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace shoal
+
+int main() {
+  shoal::test_kernels();
+  shoal::test_store();
+  const size_t topologies = shoal::next();
+  for (size_t i = 0; i < topologies; ++i) shoal::test_topology();
+  std::cout << topologies << " topologies passed\n";
+}
