@@ -25,7 +25,7 @@ from shoal.launch.job import DEFAULT_TIMEOUT  # noqa: E402
 from shoal.native import native  # noqa: E402
 
 SIZES = (4_000, 60_000, 250_000, 1_100_000, 4_000_000, 17_000_000, 102_000_000)
-SAMPLE_BYTES = 40_000_000
+SAMPLE_BYTES = 100_000_000
 WORLD = MPI.COMM_WORLD
 
 
@@ -43,25 +43,31 @@ def contenders(x: Any, out: Any, calls: int) -> dict[str, Callable[[], None]]:
     return {"mpi": with_mpi, "auto": with_shoal, "ring": with_shoal}
 
 
+def choose(contender: str) -> None:
+    if contender != "mpi":
+        shoal.set_topology(contender)
+    WORLD.Barrier()
+
+
 def measure(nbytes: int, in_place: bool) -> dict[str, list[float]]:
     x = np.empty(nbytes // 4, np.float32)
     out = x if in_place else np.empty_like(x)
-    once = contenders(x, out, 1)
-
-    def prepare(name: str) -> None:
-        if name != "mpi":
-            shoal.set_topology(name)
-        WORLD.Barrier()
-        once[name]()  # so that each contender finds the caches as it leaves them
-
-    for name in once:
+    for name, once in contenders(x, out, 1).items():
         out[:] = 0
         x[:] = np.arange(x.size) % 1000 + WORLD.rank
-        prepare(name)
+        choose(name)
+        once()
         if (out != np.arange(x.size) % 1000 * WORLD.size + sum(range(WORLD.size))).any():
             raise RuntimeError(f"{name} gave a wrong sum of {nbytes} bytes")
+
     calls = min(2000, max(1, SAMPLE_BYTES // nbytes))
-    samples = take_turns(contenders(x, out, calls), turns=21, prepare=prepare)
+    timed = contenders(x, out, calls)
+
+    def warm_up(name: str) -> None:
+        choose(name)
+        timed[name]()  # so that no contender is timed on the caches that another left
+
+    samples = take_turns(timed, turns=21, prepare=warm_up)
     return {name: [seconds / calls for seconds in times] for name, times in samples.items()}
 
 
