@@ -4,6 +4,7 @@ MPI and Shoal take turns in the same processes, on the same arrays. A virtual ma
 closer together and further apart from second to second, so only neighbouring samples compare.
 """
 
+import functools
 import json
 import os
 import site
@@ -19,7 +20,7 @@ for folder in sys.argv[1:]:  # this environment holds only MPI; Shoal and NumPy 
 import numpy as np  # noqa: E402
 
 import shoal  # noqa: E402
-from benchmarks.timing import take_turns  # noqa: E402
+from benchmarks.timing import seconds_of, take_turns  # noqa: E402
 from shoal import environment  # noqa: E402
 from shoal.launch.job import DEFAULT_TIMEOUT  # noqa: E402
 from shoal.native import native  # noqa: E402
@@ -63,12 +64,12 @@ def measure(nbytes: int, in_place: bool) -> dict[str, list[float]]:
     calls = min(2000, max(1, SAMPLE_BYTES // nbytes))
     timed = contenders(x, out, calls)
 
-    def warm_up(name: str) -> None:
+    def sample(name: str) -> float:
         choose(name)
         timed[name]()  # so that no contender is timed on the caches that another left
+        return seconds_of(timed[name]) / calls
 
-    samples = take_turns(timed, turns=21, prepare=warm_up)
-    return {name: [seconds / calls for seconds in times] for name, times in samples.items()}
+    return take_turns({name: functools.partial(sample, name) for name in timed}, turns=21)
 
 
 def main() -> None:

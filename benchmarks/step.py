@@ -4,6 +4,7 @@ Each contender has a model of its own, and they take turns. The unsynchronised o
 workers at once, as the others do.
 """
 
+import functools
 import json
 import sys
 import time
@@ -16,15 +17,27 @@ import tensorflow as tf
 
 import shoal
 from benchmarks import models
-from benchmarks.timing import take_turns
+from benchmarks.timing import seconds_of, take_turns
 
 CONTENDERS = ("none", "sync_sgd", "sma", "pair_averaging")
-SAMPLE_SECONDS = {"function": 0.05, "fit": 0.4}
-TURNS = {"function": 25, "fit": 9}
+SAMPLE_SECONDS = 0.04
+TURNS = 31
+WARM_UP_STEPS = 2
 
 
-def runner(interface: str, xla: bool, name: str, algorithm: str) -> Callable[[int], object]:
-    """A function that runs a number of training steps."""
+class Stopwatch(keras.callbacks.Callback):  # type: ignore[misc]
+    """Times a fit's steps, without what it does once per epoch."""
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if batch == WARM_UP_STEPS:
+            self.start = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.end = time.perf_counter()
+
+
+def runner(interface: str, xla: bool, name: str, algorithm: str) -> Callable[[int], float]:
+    """A function that runs a number of training steps, and returns their seconds."""
     model, batch_size = models.build(name)
     random = np.random.default_rng(shoal.rank())
     x = tf.constant(random.random((batch_size, *model.input_shape[1:]), np.float32))
@@ -38,7 +51,13 @@ def runner(interface: str, xla: bool, name: str, algorithm: str) -> Callable[[in
         options = tf.data.Options()
         options.autotune.enabled = False  # its thread ends a fit after a pause that hides the steps
         data = tf.data.Dataset.from_tensors((x, y)).repeat().with_options(options)
-        return lambda steps: model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0)
+
+        def fit(steps: int) -> float:
+            watch, steps = Stopwatch(), WARM_UP_STEPS + steps
+            model.fit(data, steps_per_epoch=steps, callbacks=[watch], shuffle=False, verbose=0)
+            return watch.end - watch.start
+
+        return fit
 
     def step(x: Any, y: Any) -> None:
         with tf.GradientTape() as tape:
@@ -46,24 +65,21 @@ def runner(interface: str, xla: bool, name: str, algorithm: str) -> Callable[[in
         optimizer.apply(tape.gradient(value, model.trainable_weights), model.trainable_weights)
 
     traced = tf.function(step, jit_compile=xla)
-    return lambda steps: [traced(x, y) for _ in range(steps)]
+    return lambda steps: seconds_of(lambda: [traced(x, y) for _ in range(steps)])
 
 
 def measure(interface: str, xla: bool, name: str) -> dict[str, list[float]]:
     runners = {algorithm: runner(interface, xla, name, algorithm) for algorithm in CONTENDERS}
     for run in runners.values():
         run(3)
-    start = time.perf_counter()
-    runners["none"](20)
-    steps = max(3, round(20 * SAMPLE_SECONDS[interface] / (time.perf_counter() - start)))
-    steps = int(shoal.broadcast(steps))
+    steps = int(shoal.broadcast(max(4, round(SAMPLE_SECONDS / runners["none"](10) * 10))))
 
-    def timed(run: Callable[[int], object]) -> Callable[[], object]:
-        return lambda: (run(steps), shoal.barrier())  # a job takes as long as its slowest worker
+    def sample(algorithm: str) -> float:
+        shoal.barrier()
+        # A job takes as long as its slowest worker.
+        return float(shoal.all_reduce(runners[algorithm](steps), "max")) / steps
 
-    contenders = {algorithm: timed(run) for algorithm, run in runners.items()}
-    samples = take_turns(contenders, TURNS[interface], prepare=lambda _: shoal.barrier())
-    return {name: [seconds / steps for seconds in times] for name, times in samples.items()}
+    return take_turns({name: functools.partial(sample, name) for name in runners}, TURNS)
 
 
 def main(interface: str, *names: str) -> None:

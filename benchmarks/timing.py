@@ -3,20 +3,21 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
-def take_turns(
-    contenders: Mapping[str, Callable[[], object]], turns: int, prepare: Callable[[str], object]
-) -> dict[str, list[float]]:
-    """Time each contender once per turn, after one turn of warming up."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(1 + turns):
-        for name, run in contenders.items():
-            prepare(name)
-            start = time.perf_counter()
-            run()
-            samples[name].append(time.perf_counter() - start)
-    return {name: times[1:] for name, times in samples.items()}
+def seconds_of(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def take_turns(contenders: Mapping[str, Callable[[], T]], turns: int) -> dict[str, list[T]]:
+    """Take one sample from each contender per turn, after one turn of warming up."""
+    rounds = [{name: sample() for name, sample in contenders.items()} for _ in range(1 + turns)]
+    return {name: [samples[name] for samples in rounds[1:]] for name in contenders}
 
 
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:

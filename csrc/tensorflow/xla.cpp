@@ -137,9 +137,10 @@ class BlendCompiler : public XlaOpKernel {
     CustomCall call(context);
     for (int i = 0; i < count; ++i) {
       require_blendable(context->InputShape(i), context->InputShape(count + i));
-      call.add_in_place(context->Input(i));
+      call.add_operand(context->Input(i));
     }
-    for (int i = 0; i < count; ++i) call.add_operand(context->Input(count + i));
+    // Over y, because x is usually a variable's value, which XLA would have to copy first.
+    for (int i = 0; i < count; ++i) call.add_in_place(context->Input(count + i));
     for (int i = 0; i < 2; ++i) call.add_operand(xla::Reshape(context->Input(2 * count + i), {}));
     const xla::XlaOp results =
         call.emit(kBlendTarget, types_attribute(types_), /*has_side_effect=*/false);

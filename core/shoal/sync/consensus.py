@@ -20,14 +20,14 @@ class Consensus:
 
     def __init__(self, variables: Iterable[Any], watched: Iterable[Any] = ()) -> None:
         variables = tools.distinct(variables)
-        everyone = all_gather(_digests(variables))
-        differ = (everyone != everyone[0]).any(axis=0)
-        self._averaged = [v for v, different in zip(variables, differ, strict=True) if different]
-        self._replica = list(map(tools.read, self._averaged))
-        tools.unify(self._averaged)
-        self._averages = _digests(self._averaged)
         self._watched = tools.distinct([*variables, *watched])
         self._seen = _digests(self._watched)
+        everyone = all_gather(self._seen[: len(variables)])
+        differing = np.flatnonzero((everyone != everyone[0]).any(axis=0))
+        self._averaged = [variables[i] for i in differing]
+        self._replica = list(map(tools.read, self._averaged))
+        tools.unify(self._averaged)
+        self._seen[differing] = self._averages = _digests(self._averaged)
 
     def adopt_changes(self) -> None:
         """A collective: give all ranks whatever has since been assigned on only some of them."""
