@@ -2,6 +2,8 @@
 
 import argparse
 import importlib.metadata
+import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
@@ -28,6 +30,10 @@ def run_command(command: Callable[[], None]) -> None:
     """Run a command line's action. Shoal's own errors end it with their message alone."""
     try:
         command()
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has seen enough, as `head` has
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
     except ShoalError as error:
         print(f"shoal: {error}", file=sys.stderr)
         sys.exit(error.exit_code if isinstance(error, WorkerError) else 1)
@@ -48,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("train", help="run the training job, such as: shoal train optimizer=sma")
 
     run = commands.add_parser("run", help="run your own program on several workers")
-    run.add_argument("-n", "--workers", type=int, default=2, help="default: %(default)s")
+    run.add_argument("-n", "-np", "--workers", type=int, default=2, help="default: %(default)s")
     run.add_argument("--topology", default="auto", help="default: %(default)s")
     run.add_argument(
         "--timeout",

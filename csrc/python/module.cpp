@@ -1,5 +1,8 @@
 // shoal._native. Its types are declared in core/shoal/_native.pyi.
 #include <pybind11/stl.h>
+#include <unistd.h>
+
+#include <list>
 
 #include "collectives/group.h"
 #include "collectives/store.h"
@@ -18,6 +21,8 @@ template <class Wait>
 auto interruptible(const Wait& wait) {
   std::optional<py::error_already_set> interruption;
   const Cancelled cancelled = [&] {
+    // Only the main thread runs handlers, and another must not take the GIL while Python exits.
+    if (gettid() != getpid()) return false;
     const py::gil_scoped_acquire gil;
     if (!interruption && PyErr_CheckSignals() != 0) interruption.emplace();
     return interruption.has_value();
@@ -63,32 +68,45 @@ class Pending {
  public:
   Pending(std::shared_ptr<Group> group, std::string_view kind, py::handle x, py::handle out,
           std::string_view op, int root, double weight)
-      : group_(std::move(group)),
-        call_(make_call(kind, op, root, weight)),
-        results_(prepare(call_, *group_, x, out)),
-        done_(group_->start(call_.collective)) {}
-
-  // The arrays must outlive the collective.
-  ~Pending() {
-    const py::gil_scoped_release released;
-    done_.wait();
+      : work_(new Work{std::move(group), make_call(kind, op, root, weight), {}, {}}) {
+    work_->results = prepare(work_->call, *work_->group, x, out);
+    work_->done = work_->group->start(work_->call.collective);
+    running().remove_if([](const auto& work) { return work->finishes_within(0); });
+    running().push_back(work_);
   }
 
   py::object wait() {
     interruptible([&](const Cancelled& cancelled) {
-      while (done_.wait_for(std::chrono::milliseconds(50)) != std::future_status::ready) {
-        if (cancelled()) group_->abort(concat("rank ", group_->rank(), " was interrupted"));
+      Group& group = *work_->group;
+      while (!work_->finishes_within(50)) {
+        if (cancelled()) group.abort(concat("rank ", group.rank(), " was interrupted"));
       }
-      done_.get();
+      work_->done.get();
     });
-    return results_;
+    running().remove(work_);
+    return work_->results;
   }
 
  private:
-  std::shared_ptr<Group> group_;
-  ArrayCall call_;
-  py::object results_;
-  std::shared_future<double> done_;
+  struct Work {
+    bool finishes_within(int milliseconds) const {
+      return done.wait_for(std::chrono::milliseconds(milliseconds)) == std::future_status::ready;
+    }
+
+    std::shared_ptr<Group> group;
+    ArrayCall call;
+    py::object results;
+    std::shared_future<double> done;
+  };
+
+  // The arrays must outlive the collective, and dropping a Pending must not wait for it, not even
+  // when Python exits. So this list is never destroyed.
+  static std::list<std::shared_ptr<Work>>& running() {
+    static auto& list = *new std::list<std::shared_ptr<Work>>;
+    return list;
+  }
+
+  std::shared_ptr<Work> work_;
 };
 
 template <class T>

@@ -22,6 +22,23 @@ absl::Status guarded(const Body& body) {
   }
 }
 
+// A kernel whose Body is free to throw.
+template <class Kernel, class Body>
+class Guarded : public Kernel {
+ public:
+  explicit Guarded(tensorflow::OpKernelConstruction* context) : Kernel(context) {
+    OP_REQUIRES_OK(context, guarded([&] { body_.emplace(context); }));
+  }
+
+  template <class Context>
+  void run(Context* context) {
+    OP_REQUIRES_OK(context, guarded([&] { body_->run(context); }));
+  }
+
+ private:
+  std::optional<Body> body_;
+};
+
 template <class T>
 T attribute(tensorflow::OpKernelConstruction* context, const char* name) {
   T value;

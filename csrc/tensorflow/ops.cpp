@@ -74,20 +74,17 @@ double scalar(const Tensor& tensor, const char* what) {
   return tensor.flat<double>()(0);
 }
 
-class CommunicateKernel : public OpKernel {
+template <class Body>
+struct GuardedOpKernel : Guarded<OpKernel, Body> {
+  using Guarded<OpKernel, Body>::Guarded;
+  void Compute(OpKernelContext* context) override { this->run(context); }
+};
+
+class CommunicateKernel {
  public:
-  explicit CommunicateKernel(OpKernelConstruction* context) : OpKernel(context) {
-    OP_REQUIRES_OK(context, guarded([&] {
-                     communication_ = Communication(context);
-                     types_ = element_types(context);
-                   }));
-  }
+  explicit CommunicateKernel(OpKernelConstruction* context)
+      : communication_(context), types_(element_types(context)) {}
 
-  void Compute(OpKernelContext* context) override {
-    OP_REQUIRES_OK(context, guarded([&] { run(context); }));
-  }
-
- private:
   void run(OpKernelContext* context) {
     const int count = types_.size();
     Collective call = communication_.empty_call();
@@ -115,21 +112,15 @@ class CommunicateKernel : public OpKernel {
         });
   }
 
+ private:
   Communication communication_;
   std::vector<DType> types_;
 };
 
-class BlendKernel : public OpKernel {
+class BlendKernel {
  public:
-  explicit BlendKernel(OpKernelConstruction* context) : OpKernel(context) {
-    OP_REQUIRES_OK(context, guarded([&] { types_ = element_types(context); }));
-  }
+  explicit BlendKernel(OpKernelConstruction* context) : types_(element_types(context)) {}
 
-  void Compute(OpKernelContext* context) override {
-    OP_REQUIRES_OK(context, guarded([&] { run(context); }));
-  }
-
- private:
   void run(OpKernelContext* context) {
     const int count = types_.size();
     const double a = scalar(context->input(2 * count), "a coefficient");
@@ -143,11 +134,14 @@ class BlendKernel : public OpKernel {
     }
   }
 
+ private:
   std::vector<DType> types_;
 };
 
-REGISTER_KERNEL_BUILDER(Name("ShoalCommunicate").Device(tensorflow::DEVICE_CPU), CommunicateKernel);
-REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU), BlendKernel);
+REGISTER_KERNEL_BUILDER(Name("ShoalCommunicate").Device(tensorflow::DEVICE_CPU),
+                        GuardedOpKernel<CommunicateKernel>);
+REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU),
+                        GuardedOpKernel<BlendKernel>);
 
 }  // namespace
 }  // namespace shoal

@@ -72,21 +72,18 @@ class CustomCall {
   std::vector<std::pair<xla::ShapeIndex, std::pair<int64_t, xla::ShapeIndex>>> aliases_;
 };
 
-class CommunicateCompiler : public XlaOpKernel {
+template <class Body>
+struct GuardedXlaOpKernel : Guarded<XlaOpKernel, Body> {
+  using Guarded<XlaOpKernel, Body>::Guarded;
+  void Compile(XlaOpKernelContext* context) override { this->run(context); }
+};
+
+class CommunicateCompiler {
  public:
-  explicit CommunicateCompiler(OpKernelConstruction* context) : XlaOpKernel(context) {
-    OP_REQUIRES_OK(context, guarded([&] {
-                     communication_ = Communication(context);
-                     types_ = element_types(context);
-                   }));
-  }
+  explicit CommunicateCompiler(OpKernelConstruction* context)
+      : communication_(context), types_(element_types(context)) {}
 
-  void Compile(XlaOpKernelContext* context) override {
-    OP_REQUIRES_OK(context, guarded([&] { compile(context); }));
-  }
-
- private:
-  void compile(XlaOpKernelContext* context) {
+  void run(XlaOpKernelContext* context) {
     const int count = types_.size();
     CustomCall call(context);
     for (int i = 0; i < count; ++i) {
@@ -117,22 +114,16 @@ class CommunicateCompiler : public XlaOpKernel {
                                     xla::GetTupleElement(results, outputs)));
   }
 
+ private:
   Communication communication_;
   std::vector<DType> types_;
 };
 
-class BlendCompiler : public XlaOpKernel {
+class BlendCompiler {
  public:
-  explicit BlendCompiler(OpKernelConstruction* context) : XlaOpKernel(context) {
-    OP_REQUIRES_OK(context, guarded([&] { types_ = element_types(context); }));
-  }
+  explicit BlendCompiler(OpKernelConstruction* context) : types_(element_types(context)) {}
 
-  void Compile(XlaOpKernelContext* context) override {
-    OP_REQUIRES_OK(context, guarded([&] { compile(context); }));
-  }
-
- private:
-  void compile(XlaOpKernelContext* context) {
+  void run(XlaOpKernelContext* context) {
     const int count = types_.size();
     CustomCall call(context);
     for (int i = 0; i < count; ++i) {
@@ -147,14 +138,16 @@ class BlendCompiler : public XlaOpKernel {
     for (int i = 0; i < count; ++i) context->SetOutput(i, xla::GetTupleElement(results, i));
   }
 
+ private:
   std::vector<DType> types_;
 };
 
 // Registered as plain kernels of XLA's compilation device. REGISTER_XLA_OP would miss a library
 // loaded after the process's first tf.function, because TensorFlow reads that registry only once.
 REGISTER_KERNEL_BUILDER(Name("ShoalCommunicate").Device(tensorflow::DEVICE_CPU_XLA_JIT),
-                        CommunicateCompiler);
-REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU_XLA_JIT), BlendCompiler);
+                        GuardedXlaOpKernel<CommunicateCompiler>);
+REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU_XLA_JIT),
+                        GuardedXlaOpKernel<BlendCompiler>);
 
 struct Arguments {
   ffi::AnyBuffer operand(size_t i) const { return *operands.get<ffi::AnyBuffer>(i); }

@@ -227,7 +227,7 @@ def test_a_started_collective_runs_while_the_caller_does_not_wait(workers):
         x = np.full(500_000, shoal.rank(), np.float32)
         if shoal.rank() == 1:
             time.sleep(0.1)
-        first, second = shoal.start_all_reduce(x), shoal.start_all_reduce([x], "max")
+        first, second = shoal.start_all_reduce(x), shoal.start_all_reduce((x, None), "max")
         later = shoal.all_reduce(1)
         return later, set(second.wait()[0]), set(first.wait())
 

@@ -124,6 +124,39 @@ def test_a_stopped_launcher_leaves_nothing_behind(tmp_path, number):
     succeed(*launch(tmp_path, "import shoal; shoal.barrier()"))
 
 
+@pytest.mark.parametrize("end", ["kill", "raise"])
+def test_a_reader_that_stops_reading_does_not_stop_supervision(tmp_path, end):
+    source = f"""
+while shoal.rank() == 0:
+    print("x" * 1000)
+time.sleep({1 if end == "raise" else 100})
+raise KeyError
+"""
+    command = launch(tmp_path, FAMILY + source, workers=2)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as launcher:
+        assert wait_until(lambda: len(list(tmp_path.glob("pids*"))) == 2, 30)
+        time.sleep(1)
+        if end == "kill":
+            launcher.kill()
+        # The supervisor stays only to deliver the output of a job that failed by itself.
+        assert wait_until(lambda: len(set(survivors(tmp_path))) == (end == "raise"), 5)
+        assert ("rank 1 raised KeyError" in launcher.communicate()[1]) == (end == "raise")
+
+
+@pytest.mark.parametrize(
+    "leftover",
+    [
+        "pending = shoal.start_all_reduce(np.ones(3))",
+        "threading.Thread(target=shoal.barrier, daemon=True).start()",
+    ],
+)
+def test_an_unfinished_collective_does_not_hold_up_an_exit(tmp_path, leftover):
+    source = f"time.sleep(100 * shoal.rank())\n{leftover}\ntime.sleep(0.2)\nraise SystemExit(3)"
+    result = run(*launch(tmp_path, FAMILY + source, workers=2), cwd=tmp_path, timeout=20)
+    assert (result.returncode, result.stderr) == (3, "shoal: rank 0 exited with code 3\n")
+
+
 def test_ctrl_z_suspends_the_workers_too(tmp_path):
     command = launch(tmp_path, FAMILY + "time.sleep(100)", workers=1)
     with subprocess.Popen(command, cwd=tmp_path) as launcher:
@@ -182,6 +215,7 @@ def test_cores_are_divided_among_workers(tmp_path, workers):
         (["--topology", "rign", "true"], "Did you mean ring?"),
         (["--timeout", "-1", "true"], "positive number"),
         (["no-such-program"], "Cannot run no-such-program: No such file"),
+        (["-np", "2", "train.py"], "python train.py"),
         ([], "Give the command"),
     ],
 )

@@ -1,4 +1,5 @@
 from shoal.launch.output import Relay, Terminal
+from support.commands import wait_until
 
 STARTUP = b"""WARNING: All log messages before absl::InitializeLog() is called are written to STDERR
 I0000 00:00:17.39    2972 port.cc:153] oneDNN custom operations are on.
@@ -15,6 +16,7 @@ def test_start_up_notices_are_logged_but_only_errors_are_shown(tmp_path):
         relay = Relay(Terminal(file.fileno()), "[1] ", tmp_path / "log")
         for start in range(0, len(STARTUP + ERROR), 7):
             relay.feed((STARTUP + ERROR)[start : start + 7])
+        assert wait_until(lambda: not relay.terminal.backlog, 5)
     assert (tmp_path / "shown").read_bytes() == b"[1] " + ERROR
     assert (tmp_path / "log").read_bytes() == STARTUP + ERROR
 
@@ -27,4 +29,5 @@ def test_one_workers_unfinished_line_never_runs_into_anothers(tmp_path):
         first.flush(now=True)
         second.feed(b"caf\xe9\n")
         first.feed(b" done\n")
+        assert wait_until(lambda: not terminal.backlog, 5)
     assert (tmp_path / "shown").read_bytes() == b"[0] 10%\r[0] 20%\n[1] caf\xe9\n[0]  done\n"

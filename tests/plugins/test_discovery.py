@@ -96,6 +96,8 @@ def test_a_wrong_name_or_option_says_what_is_right(name, options, message):
     ("source", "message"),
     [
         ("class Broken(:", r"broken.py, line 1"),
+        ("class Broken:\n def __init__(self, x={1}): ...", "is not a literal number"),
+        ("class Broken:\n def __init__(self, name=1): ...", "Rename that option"),
         ("x = 1", "defines no class"),
         ("class Broken: ...", "must derive from shoal.Topology"),
         ("import shoal\nclass Broken(shoal.Topology): ...", "Broken must define rounds"),

@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -32,3 +35,20 @@ def test_reading_ahead_gives_each_batch_its_own_examples():
         expected = dataset.examples("train", indices)
         np.testing.assert_array_equal(x, expected[0])
         np.testing.assert_array_equal(y, expected[1])
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ([1, 3], "label 3, but its classes are 0 to 2"),
+        ([0.5, 1], "label 0.5"),
+        ([[1, 0]] * 2, "shape"),
+    ],
+)
+def test_labels_that_are_not_class_numbers_are_refused(labels, message):
+    def giving(labels):
+        return SimpleNamespace(classes=3, examples=lambda *_: (np.ones((2, 4)), labels))
+
+    with pytest.raises(shoal.DataError, match=message):
+        sharding.examples(giving(labels), "train", np.arange(2))
+    assert sharding.examples(giving([[2], [0]]), "train", np.arange(2))[1].tolist() == [2, 0]

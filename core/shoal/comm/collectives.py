@@ -26,7 +26,7 @@ def all_reduce(
     `op` is sum, mean, min, max or prod. `out` takes the result of an array, and may be `x`.
     A mean counts this rank's `x` `weight` times: 0 leaves it out, and if all do, the mean is 0.
     """
-    if type(x) is np.ndarray:  # the path that small arrays are timed on
+    if type(x) is np.ndarray and type(weight) is float:  # the path that small arrays are timed on
         return (group or world()).handle.run("all_reduce", x, out, op, 0, weight)
     return _run("all_reduce", x, out, group, op, weight=weight)
 
@@ -56,15 +56,29 @@ def barrier(group: Group | None = None) -> Any:
     return None
 
 
+class Pending:
+    """A collective that has been started."""
+
+    def __init__(self, handle: native.Pending, rebuild: Callable[[Sequence[Any]], Any]) -> None:
+        self._handle, self._rebuild = handle, rebuild
+
+    def wait(self) -> Any:
+        return self._rebuild(self._handle.wait())
+
+
 def start_all_reduce(
     x: Any, op: str = "sum", out: Any = None, group: Group | None = None, *, weight: float = 1.0
-) -> native.Pending:
+) -> Pending:
     """Start `all_reduce` on an array or a list of arrays, and return at once.
 
     `.wait()` gives the result; leave `x` and `out` alone until then. It takes its place in the
     group's order now, so later collectives run after it.
     """
-    return native.Pending((group or world()).handle, "all_reduce", x, out, op, 0, weight)
+    values, rebuild = _unpack(x)
+    outs = None if out is None else _unpack(out)[0]
+    arrays = [np.asarray(value) for value in values]
+    handle = (group or world()).handle
+    return Pending(native.Pending(handle, "all_reduce", arrays, outs, op, 0, weight), rebuild)
 
 
 @unconverted
@@ -72,8 +86,8 @@ def blend(x: Any, y: Any, a: Any, b: Any) -> Any:
     """`a * x + b * y` in one pass, on this worker alone. An array `x` is overwritten with it."""
     xs, rebuild = _unpack(x)
     ys, _ = _unpack(y)
-    if len(xs) != len(ys):
-        raise ConfigError(f"cannot blend a list of {len(xs)} with a list of {len(ys)}")
+    if _gaps(x) != _gaps(y):
+        raise ConfigError("cannot blend lists of different lengths, or with None in other places")
     if _has_tensors([*xs, *ys]):
         from shoal import ops
 
@@ -104,7 +118,7 @@ def _run(
 
         return rebuild(ops.collective(group, kind, values, op, root, weight)[0])
     outs = None if out is None else _unpack(out)[0]
-    results = group.handle.run(kind, [np.asarray(v) for v in values], outs, op, root, weight)
+    results = group.handle.run(kind, [np.asarray(v) for v in values], outs, op, root, float(weight))
     if out is None:  # a number gives a number
         pairs = zip(values, results, strict=True)
         results = [result[()] if np.isscalar(value) else result for value, result in pairs]
@@ -122,6 +136,10 @@ def _unpack(x: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
         return tuple(filled) if isinstance(x, tuple) else filled
 
     return [value for value in x if value is not None], rebuild
+
+
+def _gaps(x: Any) -> list[bool]:
+    return [value is None for value in x] if isinstance(x, list | tuple) else [False]
 
 
 def _has_tensors(values: Sequence[Any]) -> bool:

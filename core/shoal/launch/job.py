@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import shutil
 import signal
 import socket
 import subprocess
@@ -37,6 +38,8 @@ class Job:
             raise ConfigError(f"A job has 1 to {native.max_workers} workers, not {self.workers}.")
         if not self.command:
             raise ConfigError("Give the command to run, such as: shoal run -n 2 python train.py")
+        if self.command[0].endswith(".py") and not shutil.which(self.command[0]):
+            raise ConfigError(f"Start the command with Python: python {self.command[0]}")
         if math.isnan(self.timeout) or self.timeout <= 0:
             raise ConfigError(f"The timeout is a positive number of seconds, not {self.timeout}.")
 

@@ -1,7 +1,10 @@
 """Passes a worker's output on in whole lines, without TensorFlow's start-up notices."""
 
 import os
+import queue
 import re
+import select
+import threading
 import time
 from pathlib import Path
 
@@ -20,18 +23,42 @@ _LONGEST_LINE = 1 << 16
 
 
 class Terminal:
-    """One of the launcher's own streams, which knows whose unfinished line it shows."""
+    """One of the launcher's own streams, which knows whose unfinished line it shows.
+
+    A thread does the writing, so that a reader who stops, as `less` does, cannot stop supervision.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.unfinished: object = None
+        self.error: OSError | None = None
+        self._queue: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._queued = self._written = 0
+        self._writer = threading.Thread(target=self._write_for_ever, daemon=True)
+
+    @property
+    def backlog(self) -> int:
+        return self._queued - self._written
 
     def write(self, writer: object, label: bytes, text: bytes) -> None:
         start = b"" if self.unfinished is writer else b"\n" * (self.unfinished is not None) + label
         self.unfinished = None if text.endswith((b"\n", b"\r")) else writer
-        data = start + text
-        while data:
-            data = data[os.write(self.descriptor, data) :]
+        if self._writer.ident is None:  # only now, because the workers are forked first
+            self._writer.start()
+        self._queued += len(start + text)
+        self._queue.put(start + text)
+
+    def _write_for_ever(self) -> None:
+        while data := self._queue.get():
+            rest = data
+            while rest and self.error is None:
+                try:
+                    rest = rest[os.write(self.descriptor, rest) :]
+                except BlockingIOError:
+                    select.select([], [self.descriptor], [])
+                except OSError as error:
+                    self.error = error
+            self._written += len(data)
 
     def end_line(self) -> None:
         if self.unfinished is not None:

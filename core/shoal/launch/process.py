@@ -66,10 +66,13 @@ class WorkerProcess:
         log = Path(job.log_folder, f"rank{rank}.log") if job.log_folder else None
         self.stdout, self.stderr = (Relay(terminal, label, log) for terminal in terminals)
         self.stdout.muted = self.stderr.muted = not job.show_output
-        self.readers: dict[int, Callable[[bytes], None]] = {reports: self._read_reports}
+        # By descriptor: what to do with its data, and the terminal that this fills.
+        self.readers: dict[int, tuple[Callable[[bytes], None], Terminal | None]] = {
+            reports: (self._read_reports, None)
+        }
         for pipe, relay in ((self.process.stdout, self.stdout), (self.process.stderr, self.stderr)):
             if pipe is not None:
-                self.readers[pipe.fileno()] = relay.feed
+                self.readers[pipe.fileno()] = relay.feed, relay.terminal
 
     @property
     def failed(self) -> bool:

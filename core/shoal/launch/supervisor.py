@@ -21,6 +21,7 @@ from shoal.native import native
 
 GRACE = 3.0  # seconds between asking the workers to stop and killing them
 _TICK = 0.02
+_LAST_WORDS = 0.5  # seconds for the remaining output of a job that was told to stop
 
 
 class Supervisor:
@@ -32,35 +33,38 @@ class Supervisor:
         self.terminals = [Terminal(1), Terminal(2)]
         self.workers: list[WorkerProcess] = []
         self.selector = selectors.DefaultSelector()
+        self.most_backlog: float = 1 << 20
         self.deadline = math.inf
+        self.dismissed = False  # the launcher got a stop signal, or is gone
         self.culprit: WorkerProcess | None = None
         self.interruption: Failure | None = None  # a reason to stop that no worker caused
 
     def run(self) -> Failure | None:
-        self.selector.register(self.launcher, selectors.EVENT_READ, self._on_signals)
-        start = time.monotonic()
+        self.selector.register(self.launcher, selectors.EVENT_READ, (self._on_signals, None))
+        end = time.monotonic() + self.job.time_limit
         try:
-            for rank, share in enumerate(
-                cores.divide(self.job.workers, self.cpus, cores.cpu_quota())
-            ):
-                worker = WorkerProcess(self.job, rank, share, self.region, self.terminals)
-                self.workers.append(worker)
-                for descriptor, reader in worker.readers.items():
-                    self.selector.register(descriptor, selectors.EVENT_READ, reader)
+            self._start_workers()
             while self._reap() and time.monotonic() < self.deadline:
                 self._read(_TICK)
-                if time.monotonic() - start > self.job.time_limit:
-                    self.interruption = Failure(
-                        f"The job ran past its {self.job.time_limit:g} s.", 124
-                    )
-                if self.interruption and self.deadline == math.inf:
-                    self._stop()
                 self._look_for_failure()
+                self._look_for_interruption(end)
         except OSError as error:
-            action = "run" if len(self.workers) < self.job.workers else "pass on the output of"
-            return Failure(f"Cannot {action} {self.job.command[0]}: {error.strerror}.", 1)
+            return Failure(f"Cannot run {self.job.command[0]}: {error.strerror}.", 1)
         finally:
             _kill_descendants()
+        self._finish_output()
+        return self.culprit.describe_end() if self.culprit else self.interruption
+
+    def _start_workers(self) -> None:
+        for rank, share in enumerate(cores.divide(self.job.workers, self.cpus, cores.cpu_quota())):
+            worker = WorkerProcess(self.job, rank, share, self.region, self.terminals)
+            self.workers.append(worker)
+            for descriptor, reader in worker.readers.items():
+                self.selector.register(descriptor, selectors.EVENT_READ, reader)
+
+    def _finish_output(self) -> None:
+        """Wait for whoever reads the output, unless the launcher has been told to stop."""
+        self.most_backlog = math.inf
         while self._read(0):
             pass
         self._look_for_failure()
@@ -68,7 +72,19 @@ class Supervisor:
             worker.stdout.flush(now=True)
             worker.stderr.flush(now=True)
         self.terminals[1].end_line()
-        return self.culprit.describe_end() if self.culprit else self.interruption
+        patience = time.monotonic() + _LAST_WORDS
+        while any(terminal.backlog for terminal in self.terminals):
+            if self.dismissed and time.monotonic() > patience:
+                return
+            self._read(_TICK / 10)
+
+    def _look_for_interruption(self, end: float) -> None:
+        if time.monotonic() > end:
+            self.interruption = Failure(f"The job ran past its {self.job.time_limit:g} s.", 124)
+        for error in (terminal.error for terminal in self.terminals if terminal.error):
+            self.interruption = Failure(f"Cannot pass on the output: {error.strerror}.", 1)
+        if self.interruption and self.deadline == math.inf:
+            self._stop()
 
     def _reap(self) -> bool:
         """Collect the processes that have ended, adopted ones too. True while a worker runs."""
@@ -83,26 +99,31 @@ class Supervisor:
         return bool(by_pid)
 
     def _read(self, timeout: float) -> bool:
-        ready = self.selector.select(timeout)
-        for key, _ in ready:
-            data = os.read(key.fd, 1 << 16)
-            if data:
-                key.data(data)
+        ready = [key for key, _ in self.selector.select(timeout)]
+        # A worker whose output is not being read fills its pipe, and waits.
+        wanted = [k for k in ready if k.data[1] is None or k.data[1].backlog < self.most_backlog]
+        if ready and not wanted:
+            time.sleep(timeout)
+        for key in wanted:
+            if data := os.read(key.fd, 1 << 16):
+                key.data[0](data)
             else:
                 self.selector.unregister(key.fd)
                 if key.fileobj is self.launcher:  # it was killed
-                    self.deadline = 0
+                    self.deadline, self.dismissed = 0, True
         for worker in self.workers:
             worker.stdout.flush()
             worker.stderr.flush()
-        return bool(ready)
+        return bool(wanted)
 
     def stop_on(self, number: int) -> None:
         """Handle a signal that was sent to this process itself."""
         self.interruption = Failure(f"stopped by signal {number}", 128 + number)
+        self.dismissed = True
 
     def _on_signals(self, numbers: bytes) -> None:
         for number in numbers:
+            self.dismissed |= number in STOP_SIGNALS
             if number not in STOP_SIGNALS:
                 self._signal_workers(signal.SIGSTOP if number == signal.SIGTSTP else number)
             elif self.deadline == math.inf:

@@ -2,7 +2,7 @@
 
 from shoal.plugins.catalog import KINDS, Plugin, find, names
 from shoal.plugins.loading import check_option_names, create, resolve
-from shoal.plugins.source import REQUIRED, describe
+from shoal.plugins.source import REQUIRED, describe, having_option
 
 __all__ = [
     "KINDS",
@@ -12,6 +12,7 @@ __all__ = [
     "create",
     "describe",
     "find",
+    "having_option",
     "names",
     "resolve",
 ]

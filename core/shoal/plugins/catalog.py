@@ -79,6 +79,8 @@ def _all(kind: str) -> Iterator[Plugin]:
         path = Path(root).expanduser().absolute()
         if not path.is_dir():
             raise ConfigError(f"{PLUGIN_PATH} names {root}, which is not a folder")
+        if path.name in [kind.folder for kind in KINDS.values()] and _files(path):
+            raise ConfigError(f"{PLUGIN_PATH} must name {path.parent}, the folder above {root}")
         for file in _files(path / folder):
             yield Plugin(kind, file.stem, f"_shoal_{folder}_{file.stem}", file)
     for point in importlib.metadata.entry_points(group=f"shoal.{folder}"):

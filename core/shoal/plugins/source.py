@@ -1,12 +1,14 @@
 """Reads a plugin's summary and options from its source, because running it may load TensorFlow."""
 
 import ast
+import contextlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from shoal.errors import PluginError
-from shoal.plugins.catalog import Plugin, locate
+from shoal.plugins.catalog import Plugin, find, locate, names
 
 REQUIRED = "???"  # the default of an option that has none, as Hydra spells it
 
@@ -22,7 +24,18 @@ def describe(plugin: Plugin) -> Description:
     file = _File(plugin.path)
     definition = file.find_class(plugin.class_name)
     docstring = ast.get_docstring(definition) or ast.get_docstring(file.tree) or ""
-    return Description(definition.name, docstring.partition("\n")[0], file.options(definition))
+    options = file.options(definition)
+    if "name" in options:
+        raise PluginError(f"{file.path}: `name` is the plugin's own name. Rename that option.")
+    return Description(definition.name, docstring.partition("\n")[0], options)
+
+
+def having_option(kind: str, option: str) -> list[str]:
+    found = []
+    for name in names(kind):
+        with contextlib.suppress(PluginError):
+            found += [name] * (option in describe(find(kind, name)).options)
+    return found
 
 
 class _File:
@@ -92,9 +105,12 @@ class _File:
         if node is None:
             return REQUIRED
         try:
-            return ast.literal_eval(node)
-        except ValueError:
+            value = ast.literal_eval(node)
+            json.dumps(value)  # a config holds no sets, bytes or complex numbers
+            return value
+        except (TypeError, ValueError):
             raise PluginError(
                 f"{self.path}, line {node.lineno}: the default {ast.unparse(node)} is not a "
-                "literal. Write out its value, or use None and compute it in the constructor."
+                "literal number, string, list or dict. Write out its value, or use None and "
+                "compute it in the constructor."
             ) from None

@@ -11,6 +11,7 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
@@ -33,21 +34,26 @@ def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path],
         folder = Path(HydraConfig.get().runtime.output_dir)
         try:
             run(_plain(composed, resolve=True, throw_on_missing=True), folder)
-        except OmegaConfBaseException as error:
-            failures.append(_explain(error))
-        except ShoalError as error:
-            failures.append(error)
+        except (ShoalError, OmegaConfBaseException) as error:
+            failure = error if isinstance(error, ShoalError) else _explain(error)
+            if HydraConfig.get().mode == RunMode.MULTIRUN:
+                failure.args = (f"job {HydraConfig.get().job.num}: {failure}",)
+            failures.append(failure)
         finally:
             if folder.is_dir() and not any(folder.iterdir()):  # the job was refused
                 folder.rmdir()
 
     _register_plugins()
-    saved_arguments, sys.argv = sys.argv, ["shoal train", *arguments]
+    saved_arguments, sys.argv = sys.argv, ["shoal train", *map(_as_override, arguments)]
     os.environ[_FULL_ERRORS] = "1"
     try:
         task()
     except (HydraException, OmegaConfBaseException) as error:
         raise _explain(error) from None
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise ConfigError(f"Cannot write {error.filename}: {error.strerror}.") from None
     finally:
         sys.argv = saved_arguments
         del os.environ[_FULL_ERRORS]
@@ -55,6 +61,14 @@ def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path],
         print(f"shoal: {failure}", file=sys.stderr)
     if failures:
         raise failures[-1]
+
+
+def _as_override(argument: str) -> str:
+    """Shells leave the ~ of `key.path=~/data` alone, and Hydra cannot read it."""
+    key, _, value = argument.partition("=")
+    if key.startswith("--") and key[2:].partition(".")[0] in config.Config.model_fields:
+        raise ConfigError(f"Settings take no dashes: write {key[2:]}={value or 'VALUE'}.")
+    return f"{key}='{Path(value).expanduser()}'" if value.startswith("~/") else argument
 
 
 def _register_plugins() -> None:

@@ -11,6 +11,7 @@ from shoal.errors import ConfigError, suggest
 
 DEFAULT_EPOCHS = 10
 DEFAULT_BATCH_SIZE = 32
+_SYNONYMS = {"lr": "learning_rate", "np": "workers"}
 
 
 class _Section(pydantic.BaseModel, extra="forbid", coerce_numbers_to_str=True):
@@ -102,6 +103,7 @@ def unknown_key(key: str, settings: Mapping[str, Any]) -> ConfigError:
     known = {*flatten(settings), *plugins.KINDS, "inner", "experiment"} - {key}
     known -= {f"{group}.name" for group in (*plugins.KINDS, "inner")}
     section, _, last = key.rpartition(".")
+    last = _SYNONYMS.get(last, last)
     # The same word in another section comes first, then the keys beside it.
     candidates = {name for name in known if name.rpartition(".")[2] == last}
     if candidates:
@@ -113,7 +115,10 @@ def unknown_key(key: str, settings: Mapping[str, Any]) -> ConfigError:
     if section in plugins.KINDS:
         options = [name.partition(".")[2] for name in known]
         plugin = f"{section} {settings[section]['name']}"
-        return ConfigError(f"{plugin} has no option '{last}'. {suggest(last, options)}")
+        hint = suggest(last, options)
+        if others := plugins.having_option(section, last):
+            hint = f"It is an option of {' and '.join(f'{section}={name}' for name in others)}."
+        return ConfigError(f"{plugin} has no option '{last}'. {hint}")
     return ConfigError(f"There is no setting {key}. {suggest(key, known)}")
 
 

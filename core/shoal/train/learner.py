@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import shoal
 from shoal.data.dataset import Array, Dataset
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, PluginError
 from shoal.ops import Tensor
 from shoal.train import sharding
 from shoal.train.config import Config
@@ -23,8 +23,13 @@ class Learner:
         self.dataset = dataset
         keras.utils.set_random_seed(config.seed)
         tf.config.experimental.enable_op_determinism()
-        inputs, labels = dataset.examples("train", np.arange(1))
+        inputs, labels = sharding.examples(dataset, "train", np.arange(1))
         self.model = config.create("model").build(inputs.shape[1:], dataset.classes)
+        if (shape := tuple(self.model(inputs).shape[1:])) != (dataset.classes,):
+            raise PluginError(
+                f"model {config.model.name} gives outputs of shape {shape}, and not one logit for "
+                f"each of {dataset.classes} classes."
+            )
         self.model.compile(
             _inner_optimizer(config),
             keras.losses.SparseCategoricalCrossentropy(from_logits=True),
@@ -45,9 +50,7 @@ class Learner:
         self._test = traced(lambda x, y: self._measure(x, y, False)[1]).get_concrete_function(
             *batch
         )
-        self._idle = traced(
-            lambda: self._descend(tf.constant(inputs), tf.cast(labels, tf.int32), 0)
-        )
+        self._idle = traced(lambda: self._descend(tf.constant(inputs), tf.constant(labels), 0))
         self.flush = traced(lambda: shoal.flush(self.model))
 
     def train(self, inputs: Array, labels: Array) -> None:

@@ -101,7 +101,7 @@ def _predict(folder: RunFolder, dataset: Dataset, count: int) -> None:
         writer = csv.writer(file)
         writer.writerow(["index", "label", "class", *(f"p{c}" for c in range(dataset.classes))])
         for indices in sharding.shard(np.arange(count), 1000, rank=0, size=1):
-            inputs, labels = dataset.examples("test", indices)
+            inputs, labels = sharding.examples(dataset, "test", indices)
             probabilities = tf.nn.softmax(model(inputs)).numpy()
             for index, label, row in zip(indices, labels, probabilities, strict=True):
                 writer.writerow([index, label, row.argmax(), *row])

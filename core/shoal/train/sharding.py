@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from shoal.data.dataset import Array, Dataset, Split
+from shoal.errors import DataError
 
 _BLOCK_BYTES = 4 << 20  # read at once: handing over a block costs far more than slicing a batch
 
@@ -22,16 +23,33 @@ def shard(order: Array, global_batch_size: int, rank: int, size: int) -> Iterato
         yield order[start : start + global_batch_size][rank::size]
 
 
+def examples(dataset: Dataset, split: Split, indices: Array) -> tuple[Array, Array]:
+    """Checked examples: a label out of range would silently add nothing to the loss."""
+    inputs, labels = map(np.asarray, dataset.examples(split, indices))
+    name = type(dataset).__name__
+    if len(inputs) != len(indices) or labels.shape not in ((len(indices),), (len(indices), 1)):
+        raise DataError(
+            f"Asked for {len(indices)} examples, {name} gave inputs of shape {inputs.shape} and "
+            f"labels of shape {labels.shape}. Give one input and one class number for each."
+        )
+    if len(wrong := labels[~np.isin(labels, np.arange(dataset.classes))]):
+        raise DataError(
+            f"{name} has the {split} label {wrong[0]}, but its classes are "
+            f"0 to {dataset.classes - 1}."
+        )
+    return inputs, labels.reshape(-1).astype(np.int32)
+
+
 def read(dataset: Dataset, split: Split, batches: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
     """The examples of each batch of indices. A thread reads the next block of batches."""
-    inputs, labels = dataset.examples(split, np.arange(1))
-    nothing = inputs[:0], labels[:0].astype(np.int32)
+    inputs, labels = examples(dataset, split, np.arange(1))
+    nothing = inputs[:0], labels[:0]
 
     def load(block: list[Array]) -> list[tuple[Array, Array]]:
         indices = np.concatenate(block)
-        x, y = dataset.examples(split, indices) if len(indices) else nothing
+        x, y = examples(dataset, split, indices) if len(indices) else nothing
         cuts = np.cumsum([len(batch) for batch in block[:-1]], dtype=int)
-        return list(zip(np.split(x, cuts), np.split(y.astype(np.int32), cuts), strict=True))
+        return list(zip(np.split(x, cuts), np.split(y, cuts), strict=True))
 
     ahead: deque[Future[list[tuple[Array, Array]]]] = deque()
     with ThreadPoolExecutor(1) as reader:
@@ -43,13 +61,13 @@ def read(dataset: Dataset, split: Split, batches: Iterable[Array]) -> Iterator[t
             yield from ahead.popleft().result()
 
 
-def _blocks(batches: Iterable[Array], examples: int) -> Iterator[list[Array]]:
+def _blocks(batches: Iterable[Array], least: int) -> Iterator[list[Array]]:
     block: list[Array] = []
     held = 0
     for batch in batches:
         block.append(batch)
         held += max(1, len(batch))
-        if held >= examples:
+        if held >= least:
             yield block
             block, held = [], 0
     if block:

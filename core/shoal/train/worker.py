@@ -43,6 +43,9 @@ if __name__ == "__main__":
     os.environ["KERAS_BACKEND"] = "tensorflow"
     try:
         main(RunFolder(Path(sys.argv[1])), Config.model_validate_json(sys.argv[2]))
+    except BrokenPipeError:
+        report("refused", "Cannot pass on the output: Broken pipe.")
+        sys.exit(1)
     except ShoalError as error:
         if isinstance(error, CollectiveError):
             raise
