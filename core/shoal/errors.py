@@ -7,6 +7,8 @@ from collections.abc import Iterable
 class ShoalError(Exception):
     """The base of Shoal's errors. Its message is complete without a traceback."""
 
+    ag_pass_through = True  # or AutoGraph would raise a StagingError in its place
+
 
 class ConfigError(ShoalError, ValueError):
     """A name, option or argument is wrong."""

@@ -1,6 +1,7 @@
 """A distributed model trains as one model on the joined data."""
 
 import itertools
+from unittest import mock
 
 import keras
 import numpy as np
@@ -138,6 +139,88 @@ def test_masks_and_sample_weights(workers, kind):
 
     assert_match(
         workers(2).run(lambda: run(shoal.distribute, [shoal.rank()])), run(lambda m: m, [0, 1])
+    )
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_ignored_classes_in_one_output_or_several(workers, outputs):
+    def shard(rank):
+        random = np.random.default_rng(rank)
+        labels = [np.where(random.random(6) < 0.2 + 0.3 * rank * k, -1, 1) for k in (1, 0)]
+        return [(batch(n, rank, 6)[0], *labels[:outputs]) for n in range([3, 2, 3][rank])]
+
+    def run(wrap, batches):
+        x = keras.Input((4,))
+        model = keras.Model(x, [network(k)(x) for k in range(outputs)])
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-1)
+        model.compile(optimizers.SGD(0.5), [loss] * outputs)
+        wrap(model).fit(dataset(batches).map(lambda x, *y: (x, y)), verbose=0, shuffle=False)
+        return values(model.weights)
+
+    results = workers(3).run(lambda: run(shoal.distribute, shard(shoal.rank())))
+    assert_match(results, run(lambda m: m, union(map(shard, range(3)))))
+
+
+def test_a_subclass_may_have_its_own_fit_and_compute_loss_and_draws_its_own_noise(workers):
+    class Own(keras.Sequential):
+        def fit(self, batches):
+            return super().fit(dataset(batches), verbose=0, shuffle=False)
+
+        def compute_loss(self, x, y):
+            return tf.reduce_mean(tf.square(self(x) - y))
+
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(*data)
+            self.optimizer.apply(
+                tape.gradient(loss, self.trainable_weights), self.trainable_weights
+            )
+            self.noise.append(float(keras.random.normal((), seed=self.seeds)))
+            return {"loss": loss}
+
+    def run(wrap, batches):
+        model = Own(network().layers)
+        model.seeds, model.noise = keras.random.SeedGenerator(1), []
+        model.compile(optimizers.SGD(0.1), run_eagerly=True)
+        model.build((None, 4))
+        wrap(model).fit(batches)
+        return values(model.weights), model.noise[0]
+
+    weights, noise = zip(
+        *workers(3).run(lambda: run(shoal.distribute, uneven(shoal.rank()))), strict=True
+    )
+    assert_match(weights, run(lambda m: m, union(map(uneven, range(3))))[0])
+    assert len(set(noise)) == 3
+
+
+def test_fine_tuning_starts_from_the_average(workers):
+    def work():
+        model = shoal.distribute(
+            compiled(network(0, layers.BatchNormalization(momentum=0.5))), "sma"
+        )
+        fit(model, uneven(shoal.rank()))
+        trained = values(model.weights)
+        model.layers[1].trainable = False
+        optimizer = shoal.distribute(optimizers.SGD(0.0))
+        fit(shoal.distribute(compiled(model, optimizer)), uneven(shoal.rank()))
+        assert_agree([values(model.weights), trained])
+
+    workers(3).run(work)
+
+
+def test_a_rate_set_for_each_batch_reaches_a_worker_that_is_out_of_data(workers):
+    def run(model, batches):
+        def warm_up(step, logs=None):
+            model.optimizer.learning_rate = 0.02 * (1 + step)
+
+        hook = keras.callbacks.LambdaCallback(on_train_batch_begin=warm_up)
+        return fit(model, batches, callbacks=[hook])[:4]
+
+    results = workers(3).run(
+        lambda: run(shoal.distribute(compiled(network())), uneven(shoal.rank(), (1, 4, 6)))
+    )
+    assert_match(
+        results, run(compiled(network()), union(uneven(rank, (1, 4, 6)) for rank in range(3)))
     )
 
 
@@ -342,6 +425,12 @@ def test_what_cannot_be_right_is_refused(workers):
         ):
             model.fit(x, y)
         shoal.distribute(model).fit(x, y, verbose=0)
+        gpu = mock.patch.object(tf.config, "get_visible_devices", return_value=["GPU:0"])
+        with gpu, pytest.raises(shoal.ConfigError, match="jit_compile=False"):
+            shoal.distribute(compiled(network(), jit_compile=True))
+        with pytest.raises(shoal.ConfigError, match="Drop synchronized=True"):
+            norm = layers.BatchNormalization(synchronized=True)
+            shoal.distribute(compiled(network(0, norm)), "pair_averaging")
         model.compile("sgd", keras.losses.MeanSquaredError("sum"))
         with pytest.raises(shoal.ConfigError, match="reduction='sum'"):
             shoal.distribute(model).fit(x, y, verbose=0)

@@ -311,8 +311,14 @@ def test_variables_that_the_traced_step_creates(workers):
 def test_misuse_is_refused_with_the_remedy(workers):
     def work():
         used = shoal.distribute(optimizers.SGD())
+
+        def traced_inside_examples():
+            with shoal.examples(7):
+                stepper(network(), used)(*batch(0, 0))
+
         refusals = {
-            "already distributed": lambda: shoal.distribute(used),
+            "already distributed": lambda: shoal.distribute(used, "sma"),
+            "inside the tf.function": traced_inside_examples,
             "Compile the model": lambda: shoal.distribute(network()),
             "not both": lambda: shoal.distribute(
                 optimizers.SGD(gradient_accumulation_steps=2), accumulate=2

@@ -125,6 +125,28 @@ def test_tf_keras_skips_an_overflow_on_all_ranks_and_fits(workers, generation):
     assert_match(results, fit(lambda o: o, map(join, zip(batches(0), batches(1), strict=True))))
 
 
+def test_tf_keras_as_tf_dot_keras_keeps_one_rate_and_synchronises_batch_norm(own_workers):
+    def fit(wrap, seed, batches, schedule):
+        import tf_keras as keras
+
+        norm = keras.layers.BatchNormalization(synchronized=True, momentum=0.5, epsilon=0.1)
+        model = keras.Sequential([keras.layers.Dense(2, input_shape=(4,)), norm])
+        model.layers[0].set_weights(values(linear(seed)[:2]))
+        model.compile(wrap(keras.optimizers.SGD(0.1)), "mse")
+        x, y = join(batches)
+        halve = [keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)] * schedule
+        model.fit(x, y, len(x) // 2, epochs=2, callbacks=halve, shuffle=False, verbose=0)
+        return values(model.weights, [model.optimizer.learning_rate])
+
+    def work():
+        assert tf.keras.Model.__module__.startswith("tf_keras")
+        rank = shoal.rank()
+        return fit(shoal.distribute, rank, [batch(n, rank) for n in range(2)], schedule=rank == 0)
+
+    oracle = fit(lambda o: o, 0, [joined(n, 2) for n in range(2)], schedule=True)
+    assert_match(own_workers(2, TF_USE_LEGACY_KERAS="1").run(work), oracle)
+
+
 def in_session(make_optimizer, seed, batches, resource, also=lambda loss: loss):
     with tf.Graph().as_default():
         variables = linear(seed, use_resource=resource)
@@ -133,13 +155,14 @@ def in_session(make_optimizer, seed, batches, resource, also=lambda loss: loss):
         loss = loss_of(variables, x, y)
         earlier = also(loss)
         train_op = make_optimizer(step).minimize(loss, step, variables)
+        later = also(loss)
         v1.train.Saver()
         names = sorted(variable.op.name for variable in v1.global_variables())
         gc.collect()  # the optimizer is gone, and its ops must still run
         with v1.Session() as session:
             session.run(v1.global_variables_initializer())
             for inputs, targets in batches:
-                session.run([earlier, train_op, also(loss)], {x: inputs, y: targets})
+                session.run([earlier, train_op, later], {x: inputs, y: targets})
             return session.run([*variables, step]), names
 
 

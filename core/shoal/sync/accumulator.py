@@ -17,7 +17,7 @@ class Accumulator:
 
     def __init__(self, variables: Sequence[Variable]) -> None:
         self._means = [tools.create(v.shape, v.dtype.base_dtype, "gradient") for v in variables]
-        self._present = tools.create([len(variables)], tf.int32, "present")
+        self._present = tools.create([len(variables)], tf.int64, "present")
         self._weight = tools.create((), tf.float64, "weight")
         self._batches = tools.create((), tf.int64, "batches")
 

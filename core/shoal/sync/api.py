@@ -29,12 +29,10 @@ def distribute(
     ):
         raise ConfigError(f"accumulate is a whole number of batches from 1 up, not {accumulate!r}.")
     instance = plugins.resolve("optimizer", algorithm, options)
-    if hasattr(instance, "worker"):
-        raise ConfigError(f"This {type(instance).__name__} is already in use: create another.")
 
     import keras
 
-    from shoal.sync import layers, loss_scaling
+    from shoal.sync import layers, loss_scaling, losses
     from shoal.sync.model import DistributedModel, optimizers_of
     from shoal.sync.optimizer import Synchronizer
 
@@ -42,16 +40,22 @@ def distribute(
     if model is not None and not (model.compiled and optimizers_of(model)):
         raise ConfigError("Compile the model with an optimizer before shoal.distribute(model).")
     held = [target] if model is None else optimizers_of(model)
-    fresh = [o for o in map(loss_scaling.innermost, held) if Synchronizer.of(o) is None]
-    if not fresh:
-        raise ConfigError("This optimizer is already distributed: call shoal.distribute once.")
-    for optimizer in fresh:
-        own = instance if optimizer is fresh[0] else copy.deepcopy(instance)
-        synchronizer = Synchronizer(optimizer, own, int(accumulate))
+    settings = (algorithm, accumulate, options)
+    for number, optimizer in enumerate(map(loss_scaling.innermost, held)):
+        synchronizer = Synchronizer.of(optimizer)
+        if synchronizer is None:
+            own = copy.deepcopy(instance) if number else instance
+            synchronizer = Synchronizer(optimizer, own, int(accumulate), settings)
+        elif synchronizer.settings != settings:
+            raise ConfigError(
+                f"This optimizer is already distributed, with {synchronizer.settings}. Give the "
+                "same arguments, or a new optimizer."
+            )
         if model is not None:
             synchronizer.companions = lambda: model.weights
     loss_scaling.install()
     layers.install()
+    losses.install()
     if model is not None:
         (DistributedModel.of(model) or DistributedModel(model)).reset()
     return target

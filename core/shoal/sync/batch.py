@@ -12,6 +12,11 @@ from typing import Any
 class Batch:
     examples: Any = None  # what the loss is a mean over; None if all workers count the same
     idle: bool = False  # this worker is out of data, and only keeps the others company
+    set_eagerly: bool = False  # so a trace would keep `examples` as a constant
+    # In a distributed model's train_step:
+    graph: Any = None  # that the step is traced in
+    asynchronous: bool = False
+    compiled_loss: Any = None  # while it is being computed
 
 
 _current: ContextVar[Batch | None] = ContextVar("batch", default=None)
@@ -37,4 +42,7 @@ def examples(count: Any) -> AbstractContextManager[None]:
     `count` is a number or a tensor. A worker without examples gives the number 0 and runs the step
     on any batch, which then has no effect: some of TensorFlow's kernels fail on an empty one.
     """
-    return working_on(Batch(count, idle=isinstance(count, Real) and count == 0))
+    import tensorflow as tf
+
+    eagerly = tf.executing_eagerly() and not isinstance(count, tf.Variable)
+    return working_on(Batch(count, isinstance(count, Real) and count == 0, eagerly))

@@ -1,6 +1,7 @@
 """Patches that make Keras's own layers right on many workers, so that saved models stay stock."""
 
 import functools
+import sys
 from typing import Any
 
 import keras
@@ -13,31 +14,35 @@ from shoal.ops import Tensor
 from shoal.sync import batch
 
 
-@functools.cache
 def install() -> None:
+    _patch_batch_normalization()
     if environment.size() > 1:
         _patch_seeds()
-    _patch_batch_normalization()
+        if module := sys.modules.get("tf_keras.src.layers.normalization.batch_normalization"):
+            module.BatchNormalizationBase._sync_calculate_mean_and_var = _tf_keras_moments
 
 
+@functools.cache
 def _patch_seeds() -> None:
-    """Mix the rank into each seed that a layer draws.
+    """Mix the rank into each seed that a layer or a distributed train_step draws.
 
     The generators' state stays equal on all ranks, so no broadcast or restore can undo this. Seeds
-    drawn outside a layer are left alone: ranks may rely on shuffling their data alike.
+    drawn elsewhere are left alone: ranks may rely on shuffling their data alike.
     """
     stock = keras.random.SeedGenerator.next
     offset = environment.rank() * 0x9E3779B1 % 2**31
 
     def draw(generator: Any, ordered: bool = True) -> Any:
         seed = stock(generator, ordered)
-        if global_state.get_global_attribute("current_call_ctx") is None or not tf.is_tensor(seed):
+        in_layer = global_state.get_global_attribute("current_call_ctx") is not None
+        if not (in_layer or batch.current().graph is not None) or not tf.is_tensor(seed):
             return seed
         return tf.bitwise.bitwise_xor(seed, tf.constant([offset, 0], seed.dtype))
 
     keras.random.SeedGenerator.next = draw
 
 
+@functools.cache
 def _patch_batch_normalization() -> None:
     stock = keras.layers.BatchNormalization._moments
 
@@ -57,6 +62,15 @@ def _patch_batch_normalization() -> None:
         )
 
     keras.layers.BatchNormalization._moments = moments
+
+
+def _tf_keras_moments(
+    layer: Any, x: Tensor, reduction_axes: list[int], keep_dims: bool, mask: Tensor = None
+) -> tuple[Tensor, Tensor]:
+    *moments, _ = _global_moments(x, mask, reduction_axes, batch.current().idle)
+    kept = [1 if axis in reduction_axes else length for axis, length in enumerate(x.shape)]
+    mean, variance = (tf.reshape(moment, kept) if keep_dims else moment for moment in moments)
+    return mean, variance
 
 
 def _global_moments(

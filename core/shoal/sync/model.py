@@ -2,17 +2,13 @@
 
 import functools
 import inspect
-import os
-import tempfile
 from collections.abc import Callable, Iterator, ValuesView
 from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.utils import io_utils
 
 from shoal import environment
 from shoal.errors import CollectiveError, ConfigError
@@ -20,6 +16,7 @@ from shoal.sync import callbacks, loss_scaling, metrics
 from shoal.sync import variables as tools
 from shoal.sync.consensus import Consensus
 from shoal.sync.optimizer import Synchronizer
+from shoal.sync.saving import save_atomically
 from shoal.sync.steps import Steps
 
 _alone = ContextVar("alone", default=False)
@@ -47,7 +44,7 @@ def optimizers_of(model: Any) -> list[Any]:
 
 
 class DistributedModel:
-    """Replaces methods on the model itself, so its class, and what it saves, stay the stock ones.
+    """The model keeps its class and its variables, so what it saves opens without Shoal.
 
     Whenever it is not in the middle of training, the model is settled: it holds the workers'
     average, while each worker's own replica waits for the next step.
@@ -58,16 +55,12 @@ class DistributedModel:
         self.steps = Steps(model, self._resume)
         self._consensus: Consensus | None = None
         self._trained = False
-        hooks = self.steps.hooks()
-        for hook in (self.fit, self.evaluate, self.train_on_batch, self.test_on_batch):
-            hooks[hook.__name__] = self._bind(hook, getattr(model, hook.__name__))
-        for name in ("save", "save_weights"):
-            hooks[name] = self._bind(_save_atomically, getattr(model, name))
-        vars(model).update(hooks)  # not by setattr: Keras would track them
+        vars(model)["_shoal"] = self
+        _install()
 
     @staticmethod
     def of(model: Any) -> "DistributedModel | None":
-        return getattr(getattr(model, "fit", None), "shoal_owner", None)
+        return getattr(model, "_shoal", None)
 
     def synchronizers(self) -> list[Synchronizer]:
         found = [Synchronizer.of(loss_scaling.innermost(o)) for o in optimizers_of(self.model)]
@@ -81,7 +74,18 @@ class DistributedModel:
     def reset(self) -> None:
         """Follow a change of optimizers."""
         self.steps.asynchronous = all(s.algorithm.asynchronous for s in self.synchronizers())
+        if self.steps.asynchronous and any(
+            getattr(layer, "synchronized", False) for layer in self.model._flatten_layers()
+        ):
+            raise ConfigError(
+                "A synchronised batch norm makes every step wait, which an asynchronous algorithm "
+                "does not. Drop synchronized=True, or choose another algorithm."
+            )
+        if self.model.jit_compile and tf.config.get_visible_devices("GPU"):
+            raise ConfigError("Shoal has no XLA kernels for GPUs: compile with jit_compile=False.")
         self.model.train_function = None
+        if self._consensus is not None:  # a new optimizer starts from the average
+            self._consensus, self._trained = None, False
 
     def flush(self) -> None:
         for synchronizer in self.synchronizers():
@@ -153,58 +157,40 @@ class DistributedModel:
             self._consensus = None
 
     def _with_merged_logs(self, call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
-        arguments = _keywords(call, "return_dict")
-        as_dict, arguments["return_dict"] = arguments.get("return_dict", False), True
+        as_dict, call.arguments["return_dict"] = call.arguments.get("return_dict", False), True
         logs = stock(*call.args, **call.kwargs)
         return self._in_form(logs | metrics.Results(self.model).merge(logs), as_dict)
 
     def _in_form(self, logs: dict[str, Any], as_dict: bool) -> Any:
         return logs if as_dict else self.model._flatten_metrics_in_order(logs)
 
-    def _bind(self, hook: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+
+@functools.cache
+def _install() -> None:
+    """Hook the base class, so that a subclass's own `fit` reaches Shoal through `super()`."""
+
+    def hook(name: str, replacement: Callable[..., Any]) -> None:
+        stock = getattr(keras.Model, name)
         signature = inspect.signature(stock)
 
         @functools.wraps(stock)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return hook(signature.bind(*args, **kwargs), stock)
+        def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+            distributed = DistributedModel.of(model)
+            if distributed is None:
+                return stock(model, *args, **kwargs)
+            return replacement(distributed, signature.bind(model, *args, **kwargs), stock)
 
-        method.shoal_owner = self  # type: ignore[attr-defined]
-        return method
+        setattr(keras.Model, name, method)
 
-
-def _keywords(call: inspect.BoundArguments, name: str) -> Any:
-    """Where the argument `name` goes: a subclass's method may take it through **kwargs."""
-    if name not in call.signature.parameters:
-        for parameter in call.signature.parameters.values():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                return call.arguments.setdefault(parameter.name, {})
-    return call.arguments
+    for name in ("fit", "evaluate", "train_on_batch", "test_on_batch"):
+        hook(name, getattr(DistributedModel, name))
+    for name in ("save", "save_weights"):
+        hook(name, lambda _, call, stock: save_atomically(call, stock))
 
 
 def _arrange(call: inspect.BoundArguments, first: Any, *last: Any) -> None:
     """Put Shoal's callbacks around the user's, and leave the progress bar to rank 0."""
-    arguments = _keywords(call, "callbacks")
-    given = callbacks.write_once(callbacks.listed(arguments.get("callbacks")))
-    arguments["callbacks"] = [first, *given, *last]
+    given = callbacks.write_once(callbacks.listed(call.arguments.get("callbacks")))
+    call.arguments["callbacks"] = [first, *given, *last]
     if environment.rank() > 0:
-        _keywords(call, "verbose")["verbose"] = 0
-
-
-def _save_atomically(call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
-    """Saving starts no collective, so several ranks may save to one path without knowing it."""
-    given = call.arguments.get("filepath")
-    local = isinstance(given, str | os.PathLike) and "://" not in str(given)
-    if not local or not str(given).endswith((".keras", ".h5")) or Path(str(given)).is_dir():
-        return stock(*call.args, **call.kwargs)
-    path = Path(str(given)).resolve()
-    keep = path.exists() and not call.arguments.get("overwrite", True)
-    if keep and not io_utils.ask_to_proceed_with_overwrite(str(path)):
-        return None
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
-        call.arguments["filepath"] = str(Path(folder, Path(str(given)).name))
-        result = stock(*call.args, **call.kwargs)
-        for written in Path(folder).iterdir():  # sharded weights are several files
-            written.replace(
-                path if written.name == Path(str(given)).name else path.with_name(written.name)
-            )
-    return result
+        call.arguments["verbose"] = 0

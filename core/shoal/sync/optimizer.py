@@ -19,7 +19,13 @@ class Synchronizer:
     Its class and variables stay the stock ones, so what it saves opens without Shoal.
     """
 
-    def __init__(self, optimizer: Any, algorithm: Algorithm, accumulate: int) -> None:
+    def __init__(
+        self, optimizer: Any, algorithm: Algorithm, accumulate: int, settings: object
+    ) -> None:
+        """`settings` are the arguments that distribute was given."""
+        if hasattr(algorithm, "worker"):
+            raise ConfigError(f"This {type(algorithm).__name__} is already in use: create another.")
+        self.settings = settings
         self.adapter = adapt(optimizer)
         if accumulate > 1 and self.adapter.window > 1:
             raise ConfigError("Use accumulate= or Keras's gradient_accumulation_steps, not both.")

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from shoal import ops
-from shoal.comm.group import world
+from shoal.errors import ConfigError
 from shoal.ops import Tensor
 from shoal.sync import batch
 from shoal.sync import variables as tools
@@ -14,6 +14,7 @@ from shoal.sync.accumulator import Accumulator
 from shoal.sync.adapters.base import Adapter
 from shoal.sync.algorithm import Algorithm
 from shoal.sync.effects import Effects, in_session
+from shoal.sync.vote import Vote
 from shoal.sync.worker import CountingWorker, Gradients
 
 
@@ -38,6 +39,7 @@ class Replica:
         self._effects = Effects()
         self._worker = CountingWorker(self._variables, self._slots, self._descend, self._effects)
         self._accumulator = Accumulator(self._variables) if accumulate > 1 else None
+        self._vote = Vote(tools.distinct(adapter.rates()))
         self._started = False
         self._ever_missing: set[int] = set()
         self._wanted: dict[int, Tensor] = {}  # for each doubtful variable, whether to update it
@@ -49,6 +51,11 @@ class Replica:
     def apply(self, gradients: Sequence[Any], variables: Sequence[Any]) -> Any:
         """Take one batch's gradients. In a session, return the op that does."""
         current = batch.current()
+        if current.set_eagerly and not tf.executing_eagerly():
+            raise ConfigError(
+                "The trace would keep this count for ever. Enter shoal.examples inside the "
+                "tf.function, with a tensor such as tf.shape(x)[0]."
+            )
         dense: list[Tensor] = [None] * len(self._variables)
         for gradient, variable in zip(gradients, map(tools.raw, variables), strict=True):
             if gradient is not None:
@@ -57,7 +64,7 @@ class Replica:
                 dense[place] = gradient if dense[place] is None else dense[place] + gradient
         missing = {i for i, gradient in enumerate(dense) if gradient is None}
         self._ever_missing |= missing
-        present = tf.constant([i not in missing for i in range(len(dense))], tf.int32)
+        present = tf.constant([int(i not in missing) for i in range(len(dense))], tf.int64)
         for i, variable in enumerate(self._variables):
             if i in missing or current.idle:
                 dense[i] = tf.zeros(variable.shape, variable.dtype.base_dtype)
@@ -102,8 +109,13 @@ class Replica:
 
     def _start(self) -> None:
         shared = [*self._variables, *self._slots, *self._companions()]
+        if in_session():
+            shared += [
+                v for v in tf.compat.v1.global_variables() if v.dtype.base_dtype != tf.string
+            ]
         self._effects.run(lambda: tools.broadcast_variables(shared))
         self._worker.reset(self._effects.run(self._adapter.updates))
+        self._effects.run(self._vote.reset)
         if self._accumulator is not None:
             self._effects.run(self._accumulator.clear)
         self._algorithm.start()
@@ -140,8 +152,7 @@ class Replica:
     def _update(self, gradients: Gradients, present: Tensor, missing: set[int]) -> None:
         # A variable is left alone only if no worker has a gradient for it.
         if not self._algorithm.asynchronous:
-            vote = lambda: ops.collective(world(), "all_reduce", [present], "max")  # noqa: E731
-            (present,), _ = self._effects.run(vote)
+            present, _ = self._effects.run(lambda: self._vote.run(present, batch.current().idle))
         self._wanted = {i: present[i] > 0 for i in sorted(missing)}
         self._algorithm.step(gradients)
         self._wanted = {}

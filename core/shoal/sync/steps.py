@@ -1,5 +1,6 @@
 """A distributed model's training steps, including those of a worker that has run out of data."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,14 +8,12 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from keras.src.backend.common.masking import get_keras_mask
 
 from shoal import ops
 from shoal.autograph import unconverted
 from shoal.comm.collectives import all_reduce
 from shoal.comm.group import world
 from shoal.errors import ConfigError
-from shoal.ops import Tensor
 from shoal.sync import batch, metrics
 from shoal.sync import variables as tools
 
@@ -31,21 +30,14 @@ class Steps:
         self._model, self._prepare = model, prepare
         self.asynchronous = False
         self._stock_step = model.train_step
-        self._stock_loss = model.compute_loss
         self._stock_make = model.make_train_function
         self._count = tools.create((), tf.int64, "steps")
         self._counted = 0
-        self._graph: Any = None  # that the step is being traced in
         self._spare_batch: Any = None
         self._idle_function: Callable[[Any], Any] | None = None
         self._started = False
-
-    def hooks(self) -> dict[str, Callable[..., Any]]:
-        return {
-            "train_step": self._step,
-            "compute_loss": self._compute_loss,
-            "make_train_function": self._make_train_function,
-        }
+        # Not by setattr: Keras would track them.
+        vars(model).update(train_step=self._step, make_train_function=self._make_train_function)
 
     def taken_since_last_asked(self) -> int:
         """Keras may run several steps in one call, and does not say how many."""
@@ -59,7 +51,9 @@ class Steps:
         if not all_reduce(np.zeros((), np.int32), "max"):
             return False
         if self._idle_function is None:
-            self._idle_function = self._model._make_function(self._idle_step)
+            self._idle_function = self._model._make_function(
+                functools.partial(self._run, examples=0, idle=True)
+            )
         with metrics.preserved(self._model):
             self._idle_function(iter([self._spare_batch]))
         return True
@@ -99,52 +93,18 @@ class Steps:
             ops.collective(world(), "all_reduce", [tf.ones((), tf.int32)], "max")
         if self._model.steps_per_execution > 1:
             self._count.assign_add(1)
-        first = next(part for part in keras.tree.flatten(data) if part is not None)
-        self._graph = tf.compat.v1.get_default_graph()
-        try:
-            with batch.working_on(batch.Batch(keras.ops.shape(first)[0])):
-                return self._stock_step(data)
-        finally:
-            self._graph = None
+        return self._run(data, _count_examples(data), idle=False)
 
-    def _idle_step(self, data: Any) -> Any:
-        with batch.working_on(batch.Batch(0, idle=True)):
+    def _run(self, data: Any, examples: Any, idle: bool) -> Any:
+        graph = tf.compat.v1.get_default_graph()
+        with batch.working_on(
+            batch.Batch(examples, idle, graph=graph, asynchronous=self.asynchronous)
+        ):
             return self._stock_step(data)
 
-    @unconverted
-    def _compute_loss(
-        self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        **more: Any,
-    ) -> Any:
-        loss = self._stock_loss(x, y, y_pred, sample_weight, **more)
-        if self._graph is tf.compat.v1.get_default_graph():
-            divisor = _divisor(self._model, y_pred, sample_weight)
-            if divisor is not None:
-                batch.current().examples = divisor
-        return loss
 
-
-def _divisor(model: Any, y_pred: Any, sample_weight: Any) -> Tensor | None:
-    """What the compiled loss is a mean over, where that is not the number of examples."""
-    losses = [entry.loss for entry in getattr(model._compile_loss, "_flat_losses", None) or []]
-    for loss in losses:
-        if loss.reduction in ("sum", "none", None):
-            raise ConfigError(
-                f"The loss {loss.name} has reduction={loss.reduction!r}, but workers average their "
-                "gradients. Use 'sum_over_batch_size', and scale the learning rate."
-            )
-    outputs = keras.tree.flatten(y_pred)
-    if len(losses) != 1 or len(outputs) != 1:
-        return None
-    mask = get_keras_mask(outputs[0])
-    weights = None if mask is None else tf.cast(mask, tf.float64)
-    if losses[0].reduction == "mean_with_sample_weight" and sample_weight is not None:
-        given = tf.cast(keras.tree.flatten(sample_weight)[0], tf.float64)
-        if weights is not None and given.shape.rank < weights.shape.rank:
-            given = given[..., None]
-        weights = given if weights is None else weights * given
-    return None if weights is None else tf.reduce_sum(weights)
+def _count_examples(data: Any) -> Any:
+    """By the targets if there are any: an input may be something that the whole batch shares."""
+    targets = data[1] if isinstance(data, tuple | list) and len(data) > 1 else None
+    parts = (part for part in keras.tree.flatten([targets, data]) if part is not None)
+    return keras.ops.shape(next(part for part in parts if keras.ops.ndim(part) > 0))[0]

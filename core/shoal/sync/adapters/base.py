@@ -51,6 +51,10 @@ class Adapter(ABC):
     def updates(self) -> Tensor:
         return tf.convert_to_tensor(self.optimizer.iterations)
 
+    def rates(self) -> list[Any]:
+        """The learning rates that are variables, which callbacks may set."""
+        return []
+
     def unscale(self, gradients: list[Tensor]) -> list[Tensor]:
         return gradients
 

@@ -42,6 +42,10 @@ class Keras3Adapter(Adapter):
     def slots(self, variables: Sequence[Any]) -> list[Any]:
         return list(self.optimizer.variables)
 
+    def rates(self) -> list[Any]:
+        rates = [part._learning_rate for part in self._parts]
+        return [rate for rate in rates if isinstance(rate, keras.Variable)]
+
     def unscale(self, gradients: list[Tensor]) -> list[Tensor]:
         return _times(gradients, 1 / self._scale)
 
@@ -50,8 +54,7 @@ class Keras3Adapter(Adapter):
     ) -> None:
         # The stock method divides by the loss scale, and by the window, which take_window emptied.
         gradients = _times(gradients, self._scale * self.window)
-        parts = getattr(self.optimizer, "_inner_optimizers", [self.optimizer])  # a MultiOptimizer's
-        with only_wanted([(part, "update_step") for part in parts], variables, wanted):
+        with only_wanted([(part, "update_step") for part in self._parts], variables, wanted):
             self.call_stock(gradients, variables)
 
     def ends_window(self) -> Tensor:
@@ -65,6 +68,11 @@ class Keras3Adapter(Adapter):
         means = [(g + total) / self.window for g, total in zip(gradients, sums, strict=True)]
         tools.assign(sums, [tf.zeros(total.shape, total.dtype) for total in sums])
         return means
+
+    @property
+    def _parts(self) -> list[Any]:
+        """The optimizers of a MultiOptimizer, or else this one."""
+        return list(getattr(self.optimizer, "_inner_optimizers", [self.optimizer]))
 
     @property
     def _scale(self) -> float:

@@ -33,8 +33,10 @@ class TfKerasAdapter(_Common):
         return variables
 
     def slots(self, variables: Sequence[Any]) -> list[Any]:
-        rate = self.optimizer._learning_rate
-        return [*self.optimizer.variables, *([rate] if isinstance(rate, tf.Variable) else [])]
+        return [*self.optimizer.variables, *self.rates()]
+
+    def rates(self) -> list[Any]:
+        return [rate for rate in [self.optimizer._learning_rate] if isinstance(rate, tf.Variable)]
 
     def descend(
         self, gradients: list[Tensor], variables: Sequence[Any], wanted: Wanted, effects: Effects
@@ -57,3 +59,7 @@ class LegacyTfKerasAdapter(_Common, SlotAdapter):
         hyperparameters = [v for v in self.optimizer._hyper.values() if isinstance(v, tf.Variable)]
         slots = [slot for variable in variables for slot in self.named_slots(variable)]
         return [self.optimizer.iterations, *hyperparameters, *slots]
+
+    def rates(self) -> list[Any]:
+        rate = self.optimizer._hyper.get("learning_rate")
+        return [rate] if isinstance(rate, tf.Variable) else []
