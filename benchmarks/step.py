@@ -1,7 +1,7 @@
 """One worker of the step benchmark: python -m benchmarks.step INTERFACE MODEL...
 
-Each contender has a model of its own, and they take turns. The unsynchronised one runs on all
-workers at once, as the others do.
+The contenders take turns, and the unsynchronised one runs on all workers at once, as the others do.
+They share one set of weights, so that none gains from where its own lie in memory.
 """
 
 import functools
@@ -36,9 +36,11 @@ class Stopwatch(keras.callbacks.Callback):  # type: ignore[misc]
         self.end = time.perf_counter()
 
 
-def runner(interface: str, xla: bool, name: str, algorithm: str) -> Callable[[int], float]:
+def runner(
+    interface: str, xla: bool, shared: Any, batch_size: int, algorithm: str
+) -> Callable[[int], float]:
     """A function that runs a number of training steps, and returns their seconds."""
-    model, batch_size = models.build(name)
+    model = keras.Sequential([keras.Input(shared.input_shape[1:]), *shared.layers])
     random = np.random.default_rng(shoal.rank())
     x = tf.constant(random.random((batch_size, *model.input_shape[1:]), np.float32))
     y = tf.constant(random.integers(10, size=batch_size))
@@ -69,7 +71,8 @@ def runner(interface: str, xla: bool, name: str, algorithm: str) -> Callable[[in
 
 
 def measure(interface: str, xla: bool, name: str) -> dict[str, list[float]]:
-    runners = {algorithm: runner(interface, xla, name, algorithm) for algorithm in CONTENDERS}
+    model, batch_size = models.build(name)
+    runners = {a: runner(interface, xla, model, batch_size, a) for a in CONTENDERS}
     for run in runners.values():
         run(3)
     steps = int(shoal.broadcast(max(4, round(SAMPLE_SECONDS / runners["none"](10) * 10))))

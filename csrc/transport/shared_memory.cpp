@@ -19,8 +19,7 @@ constexpr std::chrono::microseconds kYield{1000};
 constexpr double kNapSeconds = 0.05;
 constexpr double kReportSeconds = 60;
 
-// Few ranks need only part of an outbox, and a ring that they go round sooner stays in the cache.
-constexpr size_t kRingBytesPerRank = 512 << 10;
+constexpr size_t kRingBytes = Region::kOutboxBytes;
 // Long enough to hide the cost of a message, and short enough to stay in a core's own cache.
 constexpr size_t kSegmentBytes = 256 << 10;
 
@@ -53,12 +52,11 @@ SharedMemory::SharedMemory(std::shared_ptr<Region> region, int rank)
     : region_(std::move(region)),
       rank_(rank),
       crowded_(size() > region_->settings().cores),
-      ring_bytes_(std::min(Region::kOutboxBytes, size() * kRingBytesPerRank)),
       peers_(size()) {
   region_->join(rank);
 }
 
-Limits SharedMemory::limits() const { return {ring_bytes_, Region::kLaneDepth, kSegmentBytes}; }
+Limits SharedMemory::limits() const { return {kRingBytes, Region::kLaneDepth, kSegmentBytes}; }
 
 Traffic SharedMemory::sent() const { return {bytes_sent_, messages_sent_}; }
 
@@ -72,10 +70,10 @@ void SharedMemory::begin(const Signature& signature, const Cancelled& cancelled)
 std::byte* SharedMemory::reserve(size_t bytes) {
   static_assert(sizeof(Envelope) + kCacheLine <= kMessageOverhead);
   const size_t length = sizeof(Envelope) + round_up(bytes, kCacheLine);
-  const size_t room = ring_bytes_ - next_position_ % ring_bytes_;
+  const size_t room = kRingBytes - next_position_ % kRingBytes;
   const uint64_t position = next_position_ + (length > room ? room : 0);
   next_position_ = position + length;
-  while (!in_use_.empty() && in_use_.front() + ring_bytes_ < next_position_) {
+  while (!in_use_.empty() && in_use_.front() + kRingBytes < next_position_) {
     const auto& readers = envelope(offset_of(in_use_.front())).readers;
     await(kNobody, [&] { return readers == 0; });
     in_use_.pop_front();
@@ -130,7 +128,7 @@ SharedMemory::Envelope& SharedMemory::envelope(uint32_t offset) const {
 }
 
 uint32_t SharedMemory::offset_of(uint64_t position) const {
-  return rank_ * Region::kOutboxBytes + position % ring_bytes_;
+  return rank_ * Region::kOutboxBytes + position % kRingBytes;
 }
 
 void SharedMemory::post(uint32_t offset, const std::vector<int>& peers, size_t bytes) {

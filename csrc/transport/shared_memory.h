@@ -52,7 +52,6 @@ class SharedMemory final : public Transport {
   const std::shared_ptr<Region> region_;
   const int rank_;
   const bool crowded_;  // more workers than cores
-  const size_t ring_bytes_;
   std::vector<Peer> peers_;
   // Positions count bytes since the start; modulo the ring's length, they are places in the outbox.
   std::deque<uint64_t> in_use_;  // messages that may still have readers, oldest first

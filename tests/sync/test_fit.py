@@ -365,11 +365,15 @@ def test_an_empty_batch_has_no_weight_and_keeps_everything_finite(workers, middl
     assert_match(results, results[0] if middle == "local" else run(lambda m: m, 0, 1))
 
 
-def test_dropout_masks_differ_by_rank_and_repeat_with_the_seed(workers):
+@pytest.mark.parametrize("resumed", [False, True])
+def test_dropout_masks_differ_by_rank_and_repeat_with_the_seed(workers, tmp_path, resumed):
     def masks():
         keras.utils.set_random_seed(7)
         model = keras.Sequential([keras.Input((200,)), layers.Dropout(0.5), layers.Dense(2)])
         shoal.distribute(compiled(model))
+        if resumed:
+            model.save(tmp_path / "model.keras")
+            model = shoal.distribute(keras.saving.load_model(tmp_path / "model.keras"))
         shoal.broadcast_variables(model.variables)
         shared = keras.random.shuffle(np.arange(50), seed=keras.random.SeedGenerator(1))
         found = [model.layers[0](np.ones((1, 200)), training=True) for _ in range(2)]

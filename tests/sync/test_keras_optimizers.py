@@ -334,6 +334,6 @@ def test_misuse_is_refused_with_the_remedy(workers):
         with pytest.raises(ValueError, match="stateless_apply is not supported"):
             used.stateless_apply([], [], [])
         with pytest.raises(ValueError, match="No gradients provided"):
-            used.apply([None], [keras.Variable([1.0])])
+            shoal.distribute(optimizers.SGD()).apply([None], [keras.Variable([1.0])])
 
     workers(2).run(work)

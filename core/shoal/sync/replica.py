@@ -152,6 +152,10 @@ class Replica:
     def _update(self, gradients: Gradients, present: Tensor, missing: set[int]) -> None:
         # A variable is left alone only if no worker has a gradient for it.
         if not self._algorithm.asynchronous:
+            # Pinned after the gradients. If one worker ran it before its backward pass and another
+            # after, each would wait while the other computed.
+            with tf.control_dependencies(gradients):
+                present = tf.identity(present)
             present, _ = self._effects.run(lambda: self._vote.run(present, batch.current().idle))
         self._wanted = {i: present[i] > 0 for i in sorted(missing)}
         self._algorithm.step(gradients)
