@@ -91,11 +91,13 @@ class Steps:
     def _step(self, data: Any) -> Any:
         if self._model.steps_per_execution > 1:
             self._count.assign_add(1)
-        roll_call = []
         if not self.asynchronous:
             roll_call, _ = ops.collective(world(), "all_reduce", [tf.ones((), tf.int32)], "max")
-        with tf.control_dependencies(roll_call):  # so that all workers wait at the same point
-            return self._run(data, _count_examples(data), idle=False)
+            with tf.control_dependencies(roll_call):  # so that all workers wait at the same point
+                data = keras.tree.map_structure(
+                    lambda part: tf.identity(part) if isinstance(part, tf.Tensor) else part, data
+                )
+        return self._run(data, _count_examples(data), idle=False)
 
     def _run(self, data: Any, examples: Any, idle: bool) -> Any:
         graph = tf.compat.v1.get_default_graph()
