@@ -8,8 +8,8 @@ import tensorflow as tf
 from shoal import ops
 from shoal.ops import Tensor
 from shoal.sync import variables as tools
+from shoal.sync.gradients import Gradients
 from shoal.sync.variables import Variable
-from shoal.sync.worker import Gradients
 
 
 class Accumulator:

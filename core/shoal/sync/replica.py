@@ -14,8 +14,9 @@ from shoal.sync.accumulator import Accumulator
 from shoal.sync.adapters.base import Adapter
 from shoal.sync.algorithm import Algorithm
 from shoal.sync.effects import Effects, in_session
+from shoal.sync.gradients import Gradients
 from shoal.sync.vote import Vote
-from shoal.sync.worker import CountingWorker, Gradients
+from shoal.sync.worker import CountingWorker
 
 
 class Replica:
@@ -37,13 +38,13 @@ class Replica:
         self._places = {id(variable): i for i, variable in enumerate(self._variables)}
         self._slots = tools.distinct(adapter.slots(variables))
         self._effects = Effects()
-        self._worker = CountingWorker(self._variables, self._slots, self._descend, self._effects)
+        self.worker = CountingWorker(self._variables, self._slots, self._descend, self._effects)
         self._accumulator = Accumulator(self._variables) if accumulate > 1 else None
         self._vote = Vote(tools.distinct(adapter.rates()))
         self._started = False
         self._ever_missing: set[int] = set()
         self._wanted: dict[int, Tensor] = {}  # for each doubtful variable, whether to update it
-        algorithm.attach(self._worker)
+        algorithm.attach(self.worker)
 
     def covers(self, variables: Iterable[Any]) -> bool:
         return all(id(tools.raw(variable)) in self._places for variable in variables)
@@ -96,7 +97,7 @@ class Replica:
     def _ensure_started(self) -> None:
         if in_session():
             self._effects.when(
-                tf.logical_not(self._effects.run(self._worker.is_reset)), self._start
+                tf.logical_not(self._effects.run(self.worker.is_reset)), self._start
             )
         elif not self._started:
             # Eagerly, even while tracing: the workers then agree before the graph's first forward
@@ -114,7 +115,7 @@ class Replica:
                 v for v in tf.compat.v1.global_variables() if v.dtype.base_dtype != tf.string
             ]
         self._effects.run(lambda: tools.broadcast_variables(shared))
-        self._worker.reset(self._effects.run(self._adapter.updates))
+        self.worker.reset(self._effects.run(self._adapter.updates))
         self._effects.run(self._vote.reset)
         if self._accumulator is not None:
             self._effects.run(self._accumulator.clear)
@@ -138,7 +139,7 @@ class Replica:
         """Keras's own accumulation, where each batch counts equally whatever its size."""
         if batch.current().examples is not None and not self._algorithm.asynchronous:
             weight = ops.number(own.weight)
-            (typical,) = self._worker.mean([weight])
+            (typical,) = self.worker.mean([weight])
             share = tf.math.divide_no_nan(weight, typical)
             own = Gradients((gradient * tf.cast(share, gradient.dtype) for gradient in own), 1.0)
 
@@ -158,9 +159,8 @@ class Replica:
                 present = tf.identity(present)
             present, _ = self._effects.run(lambda: self._vote.run(present, batch.current().idle))
         self._wanted = {i: present[i] > 0 for i in sorted(missing)}
-        self._algorithm.step(gradients)
+        self.worker.update(self._algorithm.step, gradients)
         self._wanted = {}
-        self._worker.count_update()
 
     def _descend(self, gradients: Sequence[Tensor]) -> None:
         self._adapter.descend(list(gradients), self._given, self._wanted, self._effects)

@@ -1,6 +1,6 @@
 """What an algorithm works with."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,15 +12,8 @@ from shoal.errors import PluginError
 from shoal.ops import Tensor
 from shoal.sync import variables as tools
 from shoal.sync.effects import Action, Effects
+from shoal.sync.gradients import Gradients
 from shoal.sync.variables import Variable
-
-
-class Gradients(list[Tensor]):
-    """A worker's own gradients, which know how much they count in a mean."""
-
-    def __init__(self, tensors: Iterable[Tensor], weight: Any) -> None:
-        super().__init__(tensors)
-        self.weight = weight
 
 
 class Worker:
@@ -78,8 +71,9 @@ class Worker:
         By default workers count equally, except in the list that `step` was given: that counts by
         its number of examples, `gradients.weight`.
         """
-        if weight is None:
-            weight = tensors.weight if isinstance(tensors, Gradients) else 1.0
+        if weight is None and isinstance(tensors, Gradients):
+            return self._effects.run(lambda: tensors.mean(self._group))
+        weight = 1.0 if weight is None else weight
         return self._collective("all_reduce", tensors, op="mean", weight=weight)
 
     def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -147,5 +141,7 @@ class CountingWorker(Worker):
         """Whether this session has run `reset`."""
         return self._updates.is_initialized()
 
-    def count_update(self) -> None:
+    def update(self, step: Callable[[Gradients], None], gradients: Gradients) -> None:
+        """Run an algorithm's step, and count it."""
+        step(gradients)
         self._effects.run(lambda: self._updates.assign_add(1, read_value=False))
