@@ -16,15 +16,6 @@ extern const Kernels kernels_avx2, kernels_avx512;
 
 namespace {
 
-size_t numeric_index(DType type) {
-  const auto index = static_cast<size_t>(type);
-  if (index >= kNumericDTypes) {
-    throw Error(concat("cannot reduce or blend ", name(type),
-                       ": cast it to an integer or floating-point type"));
-  }
-  return index;
-}
-
 const Kernels& choose_kernels() {
   const char* wanted = std::getenv("SHOAL_INSTRUCTION_SET");
   if (wanted == nullptr || *wanted == '\0') return *available_kernels().front();
@@ -96,6 +87,16 @@ void blend(DType type, void* result, double a, const void* x, double b, const vo
            size_t count) {
   const KeepSubnormals keep;
   kernels().blender(type)(result, a, x, b, y, count);
+}
+
+double dot(DType type, const void* x, const void* y, size_t count) {
+  const KeepSubnormals keep;
+  return kernels().dots[floating_index(type)](x, y, count);
+}
+
+void cast(DType to, void* result, DType from, const void* x, size_t count) {
+  const KeepSubnormals keep;
+  kernels().casts[floating_index(to)][floating_index(from)](result, x, count);
 }
 
 }  // namespace shoal

@@ -36,6 +36,9 @@ struct Kernels {
   const char* instruction_set;
   Reducer reducers[kNumericDTypes][kReduceOps];
   Blender blenders[kNumericDTypes];
+  double (*dots[kFloatingDTypes])(const void* x, const void* y, size_t count);
+  // By the result's type, then the input's. The two must not overlap.
+  void (*casts[kFloatingDTypes][kFloatingDTypes])(void* result, const void* x, size_t count);
 
   const Reducer& reducer(DType type, ReduceOp op) const;
   Blender blender(DType type) const;
@@ -62,5 +65,7 @@ class KeepSubnormals {
 
 void blend(DType type, void* result, double a, const void* x, double b, const void* y,
            size_t count);
+double dot(DType type, const void* x, const void* y, size_t count);
+void cast(DType to, void* result, DType from, const void* x, size_t count);
 
 }  // namespace shoal

@@ -26,24 +26,24 @@ template <class To, class From>
 SHOAL_ELEMENT void convert_block(To* __restrict to, const From* __restrict from, size_t n) {
   size_t i = 0;
 #if defined(__AVX512F__)
-  if constexpr (std::is_same_v<From, Float16>) {
+  if constexpr (std::is_same_v<From, Float16> && std::is_same_v<To, float>) {
     for (; i + 16 <= n; i += 16) {
       const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + i));
       _mm512_storeu_ps(to + i, _mm512_maskz_cvtph_ps(0xffff, halves));
     }
-  } else if constexpr (std::is_same_v<To, Float16>) {
+  } else if constexpr (std::is_same_v<From, float> && std::is_same_v<To, Float16>) {
     for (; i + 16 <= n; i += 16) {
       const __m256i halves = _mm512_maskz_cvtps_ph(0xffff, _mm512_loadu_ps(from + i), 0);
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + i), halves);
     }
   }
 #elif defined(__F16C__)
-  if constexpr (std::is_same_v<From, Float16>) {
+  if constexpr (std::is_same_v<From, Float16> && std::is_same_v<To, float>) {
     for (; i + 8 <= n; i += 8) {
       const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
       _mm256_storeu_ps(to + i, _mm256_cvtph_ps(halves));
     }
-  } else if constexpr (std::is_same_v<To, Float16>) {
+  } else if constexpr (std::is_same_v<From, float> && std::is_same_v<To, Float16>) {
     for (; i + 8 <= n; i += 8) {
       const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), 0);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), halves);
@@ -150,14 +150,14 @@ struct Reduce {
 
 template <class T>
 void run_blend(void* result, double a, const void* x, double b, const void* y, size_t count) {
-  using Real = typename Blend<T>::Real;
+  using Value = typename Blend<T>::Value;
   T* out = static_cast<T*>(result);
   const T *left = static_cast<const T*>(x), *right = static_cast<const T*>(y);
   size_t at = 0;
   if constexpr (std::is_same_v<T, Float16>) {  // in blocks, to use the conversion instructions
-    constexpr size_t n = kBlock<Real>;
+    constexpr size_t n = kBlock<Value>;
     for (; at + n <= count; at += n) {
-      Real xs[n], ys[n];
+      Value xs[n], ys[n];
       convert_block(xs, left + at, n);
       convert_block(ys, right + at, n);
       for (size_t i = 0; i < n; ++i) xs[i] = Blend<T>::combine(a, xs[i], b, ys[i]);
@@ -166,24 +166,64 @@ void run_blend(void* result, double a, const void* x, double b, const void* y, s
   }
   SHOAL_INDEPENDENT_ITERATIONS
   for (size_t i = at; i < count; ++i) {
-    out[i] = convert<T>(Blend<T>::combine(a, convert<Real>(left[i]), b, convert<Real>(right[i])));
+    out[i] = convert<T>(Blend<T>::combine(a, convert<Value>(left[i]), b, convert<Value>(right[i])));
   }
 }
 
-template <class... T>
-constexpr Kernels table() {
-  static_assert(sizeof...(T) == kNumericDTypes);
-  return {SHOAL_INSTRUCTION_SET,
-          {{Reduce<T, Sum<T>>::kReducer, Reduce<T, Mean<T>>::kReducer, Reduce<T, Min<T>>::kReducer,
-            Reduce<T, Max<T>>::kReducer, Reduce<T, Prod<T>>::kReducer}...},
-          {run_blend<T>...}};
+template <class T>
+SHOAL_ELEMENT void add_row(double* lanes, const T* x, const T* y, size_t n) {
+  Arithmetic<T> xs[Dot::kLanes], ys[Dot::kLanes];
+  if constexpr (kIsHalf<T>) {
+    convert_block(xs, x, n);
+    convert_block(ys, y, n);
+    add_row(lanes, xs, ys, n);
+  } else {
+    for (size_t i = 0; i < n; ++i) lanes[i] = Dot::add(lanes[i], x[i], y[i]);
+  }
+}
+
+template <class T, bool kSquare>
+double sum_strips(const T* x, const T* y, size_t count) {
+  if (count > Dot::kStrip) {
+    size_t half = Dot::kStrip;
+    while (2 * half < count) half *= 2;
+    const double first = sum_strips<T, kSquare>(x, y, half);
+    return first + sum_strips<T, kSquare>(x + half, y + half, count - half);
+  }
+  if constexpr (kSquare) y = x;  // so that each element is loaded and widened once
+  double lanes[Dot::kLanes] = {};
+  size_t at = 0;
+  for (; at + Dot::kLanes <= count; at += Dot::kLanes) add_row(lanes, x + at, y + at, Dot::kLanes);
+  add_row(lanes, x + at, y + at, count - at);
+  return Dot::pairwise(lanes, Dot::kLanes);
+}
+
+template <class T>
+double run_dot(const void* x, const void* y, size_t count) {
+  const auto sum = x == y ? sum_strips<T, true> : sum_strips<T, false>;
+  return sum(static_cast<const T*>(x), static_cast<const T*>(y), count);
+}
+
+template <class To, class From>
+void run_cast(void* result, const void* x, size_t count) {
+  convert_block(static_cast<To*>(result), static_cast<const From*>(x), count);
+}
+
+template <class... T, class... F>
+constexpr Kernels table(Types<T...>, Types<F...>) {
+  static_assert(sizeof...(T) == kNumericDTypes && sizeof...(F) == kFloatingDTypes);
+  return {
+      SHOAL_INSTRUCTION_SET,
+      {{Reduce<T, Sum<T>>::kReducer, Reduce<T, Mean<T>>::kReducer, Reduce<T, Min<T>>::kReducer,
+        Reduce<T, Max<T>>::kReducer, Reduce<T, Prod<T>>::kReducer}...},
+      {run_blend<T>...},
+      {run_dot<F>...},
+      {{run_cast<F, Float16>, run_cast<F, BFloat16>, run_cast<F, float>, run_cast<F, double>}...}};
 }
 
 }  // namespace
 
 // Built at compile time: start-up code in this file could use instructions the processor lacks.
-extern constexpr Kernels SHOAL_TABLE =
-    table<Float16, BFloat16, float, double, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t,
-          uint32_t, uint64_t>();
+extern constexpr Kernels SHOAL_TABLE = table(NumericTypes{}, FloatingTypes{});
 
 }  // namespace shoal
