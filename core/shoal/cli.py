@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import json
 import os
 import signal
 import sys
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def run_command(command: Callable[[], None]) -> None:
     """Run a command line's action. Shoal's own errors end it with their message alone."""
+    plugins.pin_plugin_path()
     try:
         command()
         sys.stdout.flush()
@@ -80,15 +82,24 @@ def _run(options: argparse.Namespace) -> None:
 def _list(options: argparse.Namespace) -> None:
     for kind in plugins.KINDS:
         print(f"{kind}=")
-        for name in plugins.names(kind):
+        names = plugins.names(kind)
+        width = max(map(len, names)) + 2
+        for name in names:
             try:
                 description = plugins.describe(plugins.find(kind, name))
             except ShoalError as error:
-                print(f"  {name:<16}BROKEN: {error}")
+                print(f"  {name:<{width}}BROKEN: {error}")
                 continue
-            print(f"  {name:<16}{description.summary}")
+            print(f"  {name:<{width}}{description.summary}".rstrip())
             for option, default in description.options.items():
-                print(f"  {'':<16}  {kind}.{option}={'null' if default is None else default}")
+                print(f"  {'':<{width}}  {kind}.{option}={_spelled(default)}")
+
+
+def _spelled(default: object) -> str:
+    """As the command line takes it."""
+    if default is plugins.REQUIRED:
+        return f"{default} (required)"
+    return default if isinstance(default, str) else json.dumps(default, separators=(",", ":"))
 
 
 def _info(options: argparse.Namespace) -> None:

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import pytest
@@ -66,15 +67,80 @@ def test_options_come_from_dataclasses_and_from_other_plugins(tmp_path, folder):
         shoal.create("topology", "wide")
 
 
-def test_an_installed_package_offers_plugins_through_entry_points(tmp_path, monkeypatch):
-    write(tmp_path / "their_module.py", CHAIN)
-    write(tmp_path / "theirs-1.dist-info" / "METADATA", "Name: theirs\nVersion: 1\n")
-    write(
-        tmp_path / "theirs-1.dist-info" / "entry_points.txt",
-        "[shoal.topologies]\nlink = their_module:Chain\n",
+@pytest.mark.parametrize(
+    ("imports", "base"),
+    [
+        ("from ._base import Chain as Base", "Base"),
+        ("from . import _base", "_base.Chain"),
+        ("from .._shared import Chain", "Chain"),
+        ("from _base import Chain", "Chain"),
+        ("import _base", "_base.Chain"),
+    ],
+)
+def test_a_plugin_imports_the_files_beside_it(tmp_path, folder, imports, base):
+    write(folder / "_base.py", CHAIN)
+    write(tmp_path / "_shared.py", CHAIN)
+    write(folder / "long chain.v2.py", f"{imports}\nclass Long({base}): ...")
+    assert shoal.create("topology", "long chain.v2", start=2).options == (2, 0.5, "x")
+    assert "_base" not in plugins.names("topology")
+
+
+def test_each_folder_has_its_own_helpers_and_hides_no_module(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOAL_PLUGIN_PATH", f"{tmp_path}/a:{tmp_path}/b")
+    monkeypatch.delitem(sys.modules, "colorsys", raising=False)
+    source = """
+        import colorsys, _helper
+        from shoal_plugins.topologies.ring import Ring
+        class Mine(Ring):
+            found = _helper.ROOT, colorsys.ONE_THIRD
+    """
+    names = {"a": "colorsys", "b": "other"}
+    for root, name in names.items():
+        write(tmp_path / root / "topologies/_helper.py", f"ROOT = '{root}'")
+        write(tmp_path / root / f"topologies/{name}.py", source)
+    for root, name in names.items():
+        assert shoal.create("topology", name).found == (root, 1 / 3)
+
+
+def test_a_relative_path_holds_in_workers_that_change_their_folder(tmp_path):
+    write(tmp_path / "my plugins/topologies/chain.py", CHAIN)
+    program = "import os, shoal; os.chdir('/'); print(shoal.create('topology', 'chain').options)"
+    command = [*SHOAL, "run", "-n", 1, sys.executable, "-c", program]
+    assert (
+        "(0, 0.5, 'x')" in succeed(*command, cwd=tmp_path, SHOAL_PLUGIN_PATH="my plugins/").stdout
     )
+
+
+def test_a_file_in_the_wrong_folder_is_pointed_out(tmp_path, folder):
+    write(tmp_path / "topology/chain.py", CHAIN)
+    with pytest.raises(shoal.ConfigError, match=f"Move .*topology/chain.py into {folder}"):
+        shoal.create("topology", "chain")
+
+
+def test_an_installed_package_offers_plugins_through_entry_points(tmp_path, monkeypatch):
+    write(tmp_path / "theirs/__init__.py", "from .inner.chain import Chain")
+    write(tmp_path / "theirs/inner/chain.py", CHAIN)
+    write(tmp_path / "theirs-1.dist-info/METADATA", "Name: theirs\nVersion: 1\n")
+    points = """
+        [shoal.topologies]
+        direct = theirs.inner.chain:Chain
+        exported = theirs:Chain
+        whole = theirs.inner.chain
+        gone = theirs.gone:Chain
+        garbled = two words:
+        star = theirs:Chain
+    """
+    write(tmp_path / "theirs-1.dist-info/entry_points.txt", points)
     monkeypatch.syspath_prepend(tmp_path)
-    assert shoal.create("topology", "link", start=4).options[0] == 4
+    names = ["direct", "exported", "whole"]
+    assert {plugins.describe(plugins.find("topology", n)).summary for n in names} == {"A chain."}
+    assert "theirs" not in sys.modules  # which might import TensorFlow
+    assert [shoal.create("topology", name, start=4).options[0] for name in names] == [4, 4, 4]
+    for name in ("gone", "garbled"):
+        with pytest.raises(shoal.PluginError, match=f"topology {name}: cannot find"):
+            shoal.create("topology", name)
+    with pytest.raises(shoal.PluginError, match=r"topologies/star.py and .*theirs/__init__.py"):
+        shoal.create("topology", "star")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +164,10 @@ def test_a_wrong_name_or_option_says_what_is_right(name, options, message):
         ("class Broken(:", r"broken.py, line 1"),
         ("class Broken:\n def __init__(self, x={1}): ...", "is not a literal number"),
         ("class Broken:\n def __init__(self, name=1): ...", "Rename that option"),
-        ("x = 1", "defines no class"),
+        ("x = 1", "defines no class. If it is a helper"),
+        ("\nimport absent\nclass Broken: ...", "broken.py, line 2: ModuleNotFoundError: .*absent"),
+        ("c\0l\0a\0s\0s\0", "broken.py.*null bytes"),
+        ("from .broken import Base\nclass Broken(Base): ...", "form a circle"),
         ("class Broken: ...", "must derive from shoal.Topology"),
         ("import shoal\nclass Broken(shoal.Topology): ...", "Broken must define rounds"),
         ("class Broken:\n def __init__(self, x=1 / 3): ...", "1 / 3 is not a literal"),
@@ -120,7 +189,13 @@ def test_a_name_clash_names_both_files(folder):
 def test_listing_and_composing_do_not_import_tensorflow(tmp_path):
     for module in ("tensorflow", "keras"):
         write(tmp_path / f"{module}.py", "raise SystemExit('imported')")
-    assert "optimizer.alpha=0.1" in succeed(*SHOAL, "list", PYTHONPATH=tmp_path).stdout
+    write(tmp_path / "topologies/chain.py", f"\n    import tensorflow{CHAIN}")
+    write(tmp_path / "models/broken.py", "class Broken(:")
+    listed = succeed(*SHOAL, "list", PYTHONPATH=tmp_path, SHOAL_PLUGIN_PATH=tmp_path).stdout
+    assert re.search(r"chain +A chain.\n +topology.start=0\n +topology.pace=0.5\n", listed)
+    assert re.search(r"broken +BROKEN: .*broken.py, line 1", listed)
+    assert "optimizer.alpha=0.1" in listed
+    assert "list" in succeed(*SHOAL, "--help", PYTHONPATH=tmp_path).stdout
     composed = succeed(*SHOAL, "train", "--cfg", "job", "model.units=7", PYTHONPATH=tmp_path)
     assert "units: 7" in composed.stdout
     assert "kernels" in succeed(*SHOAL, "info", PYTHONPATH=tmp_path).stdout

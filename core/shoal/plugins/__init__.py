@@ -1,6 +1,6 @@
 """Finds plugins by name and builds them from their options."""
 
-from shoal.plugins.catalog import KINDS, Plugin, find, names
+from shoal.plugins.catalog import KINDS, Plugin, find, names, pin_plugin_path
 from shoal.plugins.loading import check_option_names, create, resolve
 from shoal.plugins.source import REQUIRED, describe, having_option
 
@@ -14,5 +14,6 @@ __all__ = [
     "find",
     "having_option",
     "names",
+    "pin_plugin_path",
     "resolve",
 ]

@@ -1,14 +1,16 @@
 """Where plugins are: built in, under SHOAL_PLUGIN_PATH, or in a package's entry points."""
 
+import functools
 import importlib.metadata
-import importlib.util
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from shoal.errors import ConfigError, PluginError, suggest
+from shoal.plugins.modules import locate
 
 PLUGIN_PATH = "SHOAL_PLUGIN_PATH"
 BUILT_IN = "shoal_plugins"
@@ -32,27 +34,18 @@ KINDS = {
 class Plugin:
     kind: str
     name: str
-    module: str
-    file: Path | None = None  # of a module that is not on the import path
+    module: str | None = None
+    file: Path | None = None  # in place of a module, under SHOAL_PLUGIN_PATH
     class_name: str | None = None  # by default, the file's last public class
 
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
 
-    @property
+    @functools.cached_property
     def path(self) -> Path:
-        return self.file or locate(self.module)
-
-
-def locate(module: str) -> Path:
-    """A module's file, found without running it."""
-    try:
-        spec = importlib.util.find_spec(module)
-    except ImportError as error:
-        raise PluginError(f"cannot find the module {module}: {error}") from None
-    if spec is None or spec.origin is None:
-        raise PluginError(f"cannot find the module {module}")
-    return Path(spec.origin)
+        if path := self.file or (self.module and locate(self.module)):
+            return path
+        raise PluginError(f"{self}: cannot find the source of its module, '{self.module}'.")
 
 
 def names(kind: str) -> list[str]:
@@ -62,7 +55,7 @@ def names(kind: str) -> list[str]:
 def find(kind: str, name: str) -> Plugin:
     found = {plugin.path.resolve(): plugin for plugin in _all(kind) if plugin.name == name}
     if not found:
-        raise ConfigError(f"There is no {kind} named '{name}'. {suggest(name, names(kind))}")
+        raise ConfigError(f"There is no {kind} named '{name}'. {_hint(kind, name)}")
     if len(found) > 1:
         raise PluginError(
             f"{kind} {name} is defined more than once, in {' and '.join(map(str, found))}. "
@@ -71,21 +64,53 @@ def find(kind: str, name: str) -> Plugin:
     return next(iter(found.values()))
 
 
+def pin_plugin_path() -> None:
+    """Make SHOAL_PLUGIN_PATH absolute, for the workers and jobs that change their folder."""
+    if PLUGIN_PATH in os.environ:
+        os.environ[PLUGIN_PATH] = os.pathsep.join(map(str, _roots()))
+
+
 def _all(kind: str) -> Iterator[Plugin]:
+    if kind not in KINDS:
+        raise ConfigError(f"There is no kind of plugin called '{kind}'. {suggest(kind, KINDS)}")
     folder = KINDS[kind].folder
-    for file in _files(locate(f"{BUILT_IN}.{folder}").parent):
+    for file in _files(Plugin(kind, BUILT_IN, f"{BUILT_IN}.{folder}").path.parent):
         yield Plugin(kind, file.stem, f"{BUILT_IN}.{folder}.{file.stem}")
-    for root in filter(None, os.environ.get(PLUGIN_PATH, "").split(os.pathsep)):
-        path = Path(root).expanduser().absolute()
-        if not path.is_dir():
+    for root in _roots():
+        if not root.is_dir():
             raise ConfigError(f"{PLUGIN_PATH} names {root}, which is not a folder")
-        if path.name in [kind.folder for kind in KINDS.values()] and _files(path):
-            raise ConfigError(f"{PLUGIN_PATH} must name {path.parent}, the folder above {root}")
-        for file in _files(path / folder):
-            yield Plugin(kind, file.stem, f"_shoal_{folder}_{file.stem}", file)
-    for point in importlib.metadata.entry_points(group=f"shoal.{folder}"):
-        yield Plugin(kind, point.name, point.module, class_name=point.attr)
+        if root.name in [kind.folder for kind in KINDS.values()] and _files(root):
+            raise ConfigError(f"{PLUGIN_PATH} must name {root.parent}, the folder above {root}")
+        for file in _files(root / folder):
+            yield Plugin(kind, file.stem, file=file)
+    installed = tuple((entry, _modified(entry)) for entry in sys.path)
+    for point in _entry_points(f"shoal.{folder}", installed):
+        module, _, name = map(str.strip, point.value.partition("[")[0].partition(":"))
+        yield Plugin(kind, point.name, module, class_name=name or None)
+
+
+def _hint(kind: str, name: str) -> str:
+    for root in _roots():
+        for stray in (root / f"{name}.py", root / kind / f"{name}.py"):
+            if stray.is_file():
+                return f"Move {stray} into {root / KINDS[kind].folder}."
+    return suggest(name, names(kind))
+
+
+def _roots() -> list[Path]:
+    roots = filter(None, os.environ.get(PLUGIN_PATH, "").split(os.pathsep))
+    return [Path(root).expanduser().resolve() for root in roots]
 
 
 def _files(folder: Path) -> list[Path]:
     return [file for file in folder.glob("*.py") if not file.name.startswith(("_", "."))]
+
+
+@functools.lru_cache(len(KINDS))
+def _entry_points(group: str, installed: object) -> importlib.metadata.EntryPoints:
+    """This reads every package's metadata, so it is kept until `installed` changes."""
+    return importlib.metadata.entry_points(group=group)
+
+
+def _modified(folder: str) -> int | None:
+    return Path(folder).stat().st_mtime_ns if Path(folder).is_dir() else None

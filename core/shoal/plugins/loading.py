@@ -1,9 +1,8 @@
 """Imports a plugin and calls its constructor with checked options."""
 
 import importlib
-import importlib.util
 import inspect
-import sys
+import traceback
 import typing
 from collections.abc import Mapping
 from types import ModuleType
@@ -11,14 +10,15 @@ from typing import Any
 
 from shoal.errors import ConfigError, PluginError, ShoalError, suggest
 from shoal.plugins.catalog import KINDS, Plugin, find
-from shoal.plugins.source import REQUIRED, describe
+from shoal.plugins.modules import import_file
+from shoal.plugins.source import REQUIRED, Description, describe
 
 
 def create(kind: str, name: str, /, **options: Any) -> Any:
     """Build the plugin of a kind (optimizer, topology, dataset or model) that has this name."""
     plugin = find(kind, name)
-    check_option_names(plugin, options)
-    cls = getattr(_import(plugin), describe(plugin).class_name)
+    description = check_option_names(plugin, options)
+    cls = getattr(_import(plugin), description.class_name)
     if not issubclass(cls, _base(kind)):
         raise PluginError(
             f"{plugin.path}: its last public class, {cls.__name__}, is the plugin, and must derive "
@@ -35,7 +35,7 @@ def create(kind: str, name: str, /, **options: Any) -> Any:
         raise ConfigError(f"{plugin}: {error}") from error
 
 
-def check_option_names(plugin: Plugin, options: Mapping[str, Any]) -> None:
+def check_option_names(plugin: Plugin, options: Mapping[str, Any]) -> Description:
     """The part of the checking that does not run the plugin's file."""
     description = describe(plugin)
     for option in options:
@@ -45,6 +45,7 @@ def check_option_names(plugin: Plugin, options: Mapping[str, Any]) -> None:
     for option, default in description.options.items():
         if default is REQUIRED and option not in options:
             raise ConfigError(f"{plugin} needs a value for its option '{option}'")
+    return description
 
 
 def resolve(kind: str, plugin: Any, options: Mapping[str, Any]) -> Any:
@@ -65,20 +66,14 @@ def _base(kind: str) -> Any:
 
 
 def _import(plugin: Plugin) -> ModuleType:
-    if plugin.file is None:
-        return importlib.import_module(plugin.module)
-    loaded = sys.modules.get(plugin.module)
-    if loaded is not None and loaded.__file__ == str(plugin.file):
-        return loaded
-    spec = importlib.util.spec_from_file_location(plugin.module, plugin.file)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[plugin.module] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[plugin.module]
-        raise
-    return module
+        return importlib.import_module(plugin.module) if plugin.module else import_file(plugin.path)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(plugin.path)]
+        raise PluginError(
+            f"{plugin.path}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
+        ) from error
 
 
 def _checked(plugin: Plugin, cls: Any, option: str, value: Any) -> Any:

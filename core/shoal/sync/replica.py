@@ -96,9 +96,7 @@ class Replica:
 
     def _ensure_started(self) -> None:
         if in_session():
-            self._effects.when(
-                tf.logical_not(self._effects.run(self.worker.is_reset)), self._start
-            )
+            self._effects.when(tf.logical_not(self._effects.run(self.worker.is_reset)), self._start)
         elif not self._started:
             # Eagerly, even while tracing: the workers then agree before the graph's first forward
             # pass, and no step pays for a test. A tf.function that creates variables initialises
