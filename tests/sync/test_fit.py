@@ -208,6 +208,19 @@ def test_fine_tuning_starts_from_the_average(workers):
     workers(3).run(work)
 
 
+def test_a_new_optimizer_straight_after_train_on_batch_starts_from_the_average(workers):
+    def work():
+        model = shoal.distribute(compiled(network()), "sma")
+        model.train_on_batch(*batch(0, shoal.rank()))
+        replica = values(model.weights)
+        shoal.distribute(compiled(model, optimizers.SGD(0.0)), "sma")
+        model.train_on_batch(*batch(1, shoal.rank()))
+        return replica, values(model.weights)
+
+    replicas, results = zip(*workers(3).run(work), strict=True)
+    assert_match(results, [np.mean(parts, axis=0) for parts in zip(*replicas, strict=True)])
+
+
 def test_a_rate_set_for_each_batch_reaches_a_worker_that_is_out_of_data(workers):
     def run(model, batches):
         def warm_up(step, logs=None):

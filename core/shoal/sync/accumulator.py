@@ -30,15 +30,15 @@ class Accumulator:
         share = tf.math.divide_no_nan(weight, total)
         means = ops.blend(self._means, gradients, 1 - share, share)
         seen = tf.maximum(self._present.read_value(), present)
-        return tools.assign(self._state, [*means, seen, total, self.batches() + 1])
+        return tools.assign(self.state, [*means, seen, total, self.batches() + 1])
 
     def read(self) -> list[Tensor]:
         """The mean gradients, which variables had any, and the total weight."""
-        return list(map(tools.read, self._state[:-1]))
+        return list(map(tools.read, self.state[:-1]))
 
     def clear(self) -> list[Any]:
-        return tools.assign(self._state, [tf.zeros(v.shape, v.dtype) for v in self._state])
+        return tools.assign(self.state, [tf.zeros(v.shape, v.dtype) for v in self.state])
 
     @property
-    def _state(self) -> list[Variable]:
+    def state(self) -> list[Variable]:
         return [*self._means, self._present, self._weight, self._batches]

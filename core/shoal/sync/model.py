@@ -84,8 +84,14 @@ class DistributedModel:
         if self.model.jit_compile and tf.config.get_visible_devices("GPU"):
             raise ConfigError("Shoal has no XLA kernels for GPUs: compile with jit_compile=False.")
         self.model.train_function = None
-        if self._consensus is not None:  # a new optimizer starts from the average
-            self._consensus, self._trained = None, False
+        if self._trained and self._consensus is None:  # a new optimizer starts from the average
+            Consensus(self.model.weights)
+        self._consensus, self._trained = None, False
+
+    def resume_own(self) -> None:
+        """Take the weights as this worker's own replica, which has just been restored."""
+        self._consensus, self._trained = None, True
+        self.steps.started = True
 
     def flush(self) -> None:
         for synchronizer in self.synchronizers():

@@ -15,6 +15,7 @@ from shoal.sync.adapters.base import Adapter
 from shoal.sync.algorithm import Algorithm
 from shoal.sync.effects import Effects, in_session
 from shoal.sync.gradients import Gradients
+from shoal.sync.variables import Variable
 from shoal.sync.vote import Vote
 from shoal.sync.worker import CountingWorker
 
@@ -94,6 +95,21 @@ class Replica:
             )
         return self._effects.end()
 
+    def resume(self) -> Any:
+        """Start, or start again, from what this worker's variables hold: no first broadcast.
+
+        In a session, return the op that does.
+        """
+        self._effects.begin([])
+        self._start(broadcast=False)
+        self._started = True
+        return self._effects.end()
+
+    @property
+    def window(self) -> list[Variable]:
+        """What is kept between the batches of one update."""
+        return [] if self._accumulator is None else self._accumulator.state
+
     def _ensure_started(self) -> None:
         if in_session():
             self._effects.when(tf.logical_not(self._effects.run(self.worker.is_reset)), self._start)
@@ -106,13 +122,17 @@ class Replica:
                     self._start()
                     self._started = True
 
-    def _start(self) -> None:
+    def _shared(self) -> list[Any]:
         shared = [*self._variables, *self._slots, *self._companions()]
         if in_session():
             shared += [
                 v for v in tf.compat.v1.global_variables() if v.dtype.base_dtype != tf.string
             ]
-        self._effects.run(lambda: tools.broadcast_variables(shared))
+        return shared
+
+    def _start(self, broadcast: bool = True) -> None:
+        if broadcast:
+            self._effects.run(lambda: tools.broadcast_variables(self._shared()))
         self.worker.reset(self._effects.run(self._adapter.updates))
         self._effects.run(self._vote.reset)
         if self._accumulator is not None:

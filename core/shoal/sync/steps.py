@@ -35,7 +35,7 @@ class Steps:
         self._counted = 0
         self._spare_batch: Any = None
         self._idle_function: Callable[[Any], Any] | None = None
-        self._started = False
+        self.started = False
         # Not by setattr: Keras would track them.
         vars(model).update(train_step=self._step, make_train_function=self._make_train_function)
 
@@ -81,11 +81,11 @@ class Steps:
     def _agree_before_eager_step(self) -> None:
         """A traced step has made its first broadcast before it runs. An eager one has not."""
         model = self._model
-        if model.run_eagerly and not self._started:
+        if model.run_eagerly and not self.started:
             if not model.built and type(model).train_step is keras.Model.train_step:
                 model._symbolic_build(data_batch=self._spare_batch)
             tools.broadcast_variables(model.weights)
-        self._started = True
+        self.started = True
 
     @unconverted
     def _step(self, data: Any) -> Any:

@@ -55,6 +55,10 @@ class Adapter(ABC):
         """The learning rates that are variables, which callbacks may set."""
         return []
 
+    @abstractmethod
+    def learning_rate(self) -> Tensor:
+        """The rate that the next update will use, as a float32."""
+
     def unscale(self, gradients: list[Tensor]) -> list[Tensor]:
         return gradients
 

@@ -46,6 +46,9 @@ class Keras3Adapter(Adapter):
         rates = [part._learning_rate for part in self._parts]
         return [rate for rate in rates if isinstance(rate, keras.Variable)]
 
+    def learning_rate(self) -> Tensor:
+        return tf.cast(tf.convert_to_tensor(self._parts[0].learning_rate), tf.float32)
+
     def unscale(self, gradients: list[Tensor]) -> list[Tensor]:
         return _times(gradients, 1 / self._scale)
 

@@ -46,6 +46,11 @@ class TensorFlow1Adapter(SlotAdapter):
         step = self.options["global_step"]
         return [*shared, *slots, *([] if step is None else [step])]
 
+    def learning_rate(self) -> Tensor:
+        """The base class has no rate, so one of another name counts as constant."""
+        rate = getattr(self.optimizer, "_lr", getattr(self.optimizer, "_learning_rate", 1.0))
+        return tf.cast(tf.convert_to_tensor(rate() if callable(rate) else rate), tf.float32)
+
     def updates(self) -> Tensor:
         step = self.options["global_step"]
         return tf.constant(0) if step is None else tools.read(step)

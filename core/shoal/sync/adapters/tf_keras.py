@@ -38,6 +38,11 @@ class TfKerasAdapter(_Common):
     def rates(self) -> list[Any]:
         return [rate for rate in [self.optimizer._learning_rate] if isinstance(rate, tf.Variable)]
 
+    def learning_rate(self) -> Tensor:
+        rate = self.optimizer._learning_rate
+        rate = rate(self.optimizer.iterations) if callable(rate) else rate
+        return tf.cast(tf.convert_to_tensor(rate), tf.float32)
+
     def descend(
         self, gradients: list[Tensor], variables: Sequence[Any], wanted: Wanted, effects: Effects
     ) -> None:
@@ -63,3 +68,6 @@ class LegacyTfKerasAdapter(_Common, SlotAdapter):
     def rates(self) -> list[Any]:
         rate = self.optimizer._hyper.get("learning_rate")
         return [rate] if isinstance(rate, tf.Variable) else []
+
+    def learning_rate(self) -> Tensor:
+        return tf.convert_to_tensor(self.optimizer._decayed_lr(tf.float32))
