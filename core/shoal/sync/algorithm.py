@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
@@ -15,7 +16,8 @@ Tensors: TypeAlias = list[Any]
 class Algorithm(ABC):
     """How workers turn their gradients into updates. `self.worker` has the means.
 
-    The methods are usually traced once and run as a graph, so keep what changes in tensors.
+    The methods are usually traced once and run as a graph, so keep what changes in tensors:
+    declare it in the class, as `shoal.Replicated()` or `shoal.PerWorker(merge)`.
     """
 
     worker: Worker
@@ -23,23 +25,34 @@ class Algorithm(ABC):
     # An asynchronous algorithm's step calls no collective. Shoal then adds none to an update.
     asynchronous: bool = False
 
+    # The properties of `shoal check` that do not apply to it, each with the reason.
+    exempt: Mapping[str, str] = {}
+
     def attach(self, worker: Worker) -> None:
         """Take the worker. An algorithm made of others passes it on."""
         self.worker = worker
 
     def start(self) -> None:  # noqa: B027
-        """Runs once, on all workers together, when they have the same weights."""
+        """Runs on all workers together, when they have the same weights.
+
+        That is before the first update. An algorithm with state starts again if a model's weights
+        are replaced between epochs. When state is restored, it runs first and is then overwritten.
+        """
 
     @abstractmethod
     def step(self, gradients: Tensors) -> None:
         """Make one update from this worker's gradients, which are dense, unscaled and averaged."""
 
+    def trained(self) -> Tensors:
+        """This worker's view of the trained model. The views' mean is evaluated and saved."""
+        return self.worker.weights
+
 
 class Switch(Algorithm):
     """Runs one algorithm up to an update, and another from there on.
 
-    At the switch, weights and floating-point optimizer state are averaged, and integer state is
-    taken from rank 0.
+    At the switch, all workers take the first one's trained model. Floating-point optimizer state is
+    averaged, and integer state is taken from rank 0.
     """
 
     def __init__(self, before: Algorithm, after: Algorithm, at: int) -> None:
@@ -47,6 +60,7 @@ class Switch(Algorithm):
             raise ValueError(f"cannot switch at update {at}: updates count from 0")
         self.before, self.after, self.at = before, after, at
         self.asynchronous = before.asynchronous and after.asynchronous
+        self.exempt = {**before.exempt, **after.exempt}
 
     def attach(self, worker: Worker) -> None:
         super().attach(worker)
@@ -61,6 +75,7 @@ class Switch(Algorithm):
         worker = self.worker
 
         def switch() -> None:
+            worker.weights = self.before.trained()
             worker.unify()
             self.after.start()
 
@@ -70,3 +85,7 @@ class Switch(Algorithm):
             lambda: self.before.step(gradients),
             lambda: self.after.step(gradients),
         )
+
+    def trained(self) -> Tensors:
+        worker = self.worker
+        return worker.choose(worker.updates <= self.at, self.before.trained, self.after.trained)

@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
@@ -85,18 +85,22 @@ def broadcast_variables(variables: Iterable[Any], root: int = 0) -> Any:
     return tools.broadcast_variables(variables, root)
 
 
+@unconverted
 def average(model: Any) -> Any:
-    """A collective: set a model, or a list of variables, to the mean of the workers' replicas.
+    """A collective: set a model, or a list of variables, to the trained model.
 
-    In a session, it returns the op that does.
+    That is the mean of the workers' replicas, unless the algorithm says otherwise. In a session,
+    it returns the op that does.
     """
     import tensorflow as tf
 
     from shoal.sync import variables as tools
-    from shoal.sync.consensus import Consensus
+    from shoal.sync.consensus import Consensus, conclude
 
     if not tf.executing_eagerly():
-        return tf.group(tools.unify(tools.distinct(_weights(model))))
+        variables = tools.distinct(_weights(model))
+        with tf.control_dependencies([op for op in conclude(variables) if op is not None]):
+            return tf.group(tools.unify(variables))
     Consensus(_weights(model))
     return None
 
@@ -111,6 +115,26 @@ def averaged(model: Any) -> Iterator[None]:
         yield
     finally:
         consensus.restore()
+
+
+def algorithm_state(target: Any, session: Any = None) -> dict[str, Any]:
+    """What this worker needs to continue exactly, besides the weights and optimizer variables.
+
+    It is NumPy arrays by name, and takes no collective. Give a session's optimizer its `session`.
+    """
+    from shoal.sync import snapshots
+
+    return snapshots.read(target, session)
+
+
+def restore_algorithm_state(target: Any, state: Mapping[str, Any], session: Any = None) -> None:
+    """A collective: continue from the `algorithm_state` that each rank read.
+
+    Restore each rank's weights and optimizer variables first. No broadcast will overwrite them.
+    """
+    from shoal.sync import snapshots
+
+    snapshots.restore(target, state, session)
 
 
 def alone() -> AbstractContextManager[None]:

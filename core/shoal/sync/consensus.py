@@ -1,5 +1,6 @@
-"""Puts the workers' average model in place of their replicas, for evaluating and saving."""
+"""Puts the trained model in place of the workers' replicas, for evaluating and saving."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -7,27 +8,49 @@ import numpy as np
 import xxhash
 
 from shoal.comm.collectives import all_gather
+from shoal.ops import Tensor
 from shoal.sync import variables as tools
 from shoal.sync.variables import Variable
+from shoal.sync.worker import CountingWorker
+
+_standing: "weakref.WeakKeyDictionary[Consensus, None]" = weakref.WeakKeyDictionary()
+
+
+def set_aside() -> dict[int, Tensor]:
+    """This worker's own value of each variable, by its id, that now holds the trained model's."""
+    return {key: value for c in reversed(list(_standing)) for key, value in c.own_values().items()}
+
+
+def conclude(variables: Sequence[Variable]) -> list[Any]:
+    """Assign this worker's view of the trained model. In a session, return the ops that do."""
+    return [worker.conclude(variables) for worker in _concluding(variables)]
 
 
 class Consensus:
     """Creating one is a collective that makes `variables` equal on all ranks.
 
-    Only those that differ are averaged, so replicas that already agree keep their exact bits.
+    They become the mean of the workers' views of the trained model, which for most algorithms are
+    their replicas. Only views that differ are averaged, so those that agree keep their exact bits.
     `watched` are further variables for `adopt_changes`.
     """
 
     def __init__(self, variables: Iterable[Any], watched: Iterable[Any] = ()) -> None:
         variables = tools.distinct(variables)
         self._watched = tools.distinct([*variables, *watched])
+        concluded = {id(v) for worker in _concluding(variables) for v in worker.variables}
+        own = {i: tools.read(v) for i, v in enumerate(variables) if id(v) in concluded}
+        conclude(variables)
         self._seen = _digests(self._watched)
         everyone = all_gather(self._seen[: len(variables)])
         differing = np.flatnonzero((everyone != everyone[0]).any(axis=0))
-        self._averaged = [variables[i] for i in differing]
-        self._replica = list(map(tools.read, self._averaged))
-        tools.unify(self._averaged)
-        self._seen[differing] = self._averages = _digests(self._averaged)
+        own = {int(i): tools.read(variables[i]) for i in differing} | own
+        averaged = [variables[i] for i in differing]
+        tools.unify(averaged)
+        self._seen[differing] = _digests(averaged)
+        self._replaced = [variables[i] for i in own]
+        self._replica, self._agreed = list(own.values()), self._seen[list(own)]
+        self.covered = set(map(id, variables))
+        _standing[self] = None
 
     def adopt_changes(self) -> None:
         """A collective: give all ranks whatever has since been assigned on only some of them."""
@@ -40,13 +63,30 @@ class Consensus:
             chosen = np.flatnonzero(unequal & (roots == root))
             tools.broadcast_variables([self._watched[i] for i in chosen], int(root))
         self._seen = np.where(unequal, now[roots, np.arange(len(roots))], own)
+        # State such as a central model would pull the new weights back to the old ones.
+        assigned = [self._watched[i] for i in np.flatnonzero(changed.any(axis=0))]
+        for worker in CountingWorker.training(assigned):
+            worker.restart()
+
+    def own_values(self) -> dict[int, Tensor]:
+        """What `restore` would assign, by the variable's id."""
+        untouched = _digests(self._replaced) == self._agreed
+        triples = zip(self._replaced, self._replica, untouched, strict=True)
+        return {id(variable): value for variable, value, keep in triples if keep}
 
     def restore(self) -> None:
-        """Put this worker's replica back, except where the average has since been replaced."""
-        untouched = _digests(self._averaged) == self._averages
-        for variable, value, restore in zip(self._averaged, self._replica, untouched, strict=True):
-            if restore:
-                variable.assign(value)
+        """Put this worker's replica back, except where the model has since been replaced."""
+        own = self.own_values()
+        for variable in self._replaced:
+            if id(variable) in own:
+                variable.assign(own[id(variable)])
+        _standing.pop(self, None)
+
+
+def _concluding(variables: Sequence[Variable]) -> list[CountingWorker]:
+    """The workers whose trained model is not their weights, unless it is already in place."""
+    fresh = (v for v in variables if not any(id(v) in c.covered for c in _standing))
+    return [worker for worker in CountingWorker.training(fresh) if worker.concludes]
 
 
 def _digests(variables: Sequence[Variable]) -> Any:

@@ -1,6 +1,6 @@
 """Keeps an update's side effects in program order, which a session does not do by itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -10,6 +10,7 @@ from shoal.ops import Tensor
 
 T = TypeVar("T")
 Action = Callable[[], object]
+Values = Callable[[], Sequence[Tensor]]
 
 
 def in_session() -> bool:
@@ -41,19 +42,29 @@ class Effects:
         return result
 
     def when(self, condition: Tensor, then: Action, otherwise: Action | None = None) -> None:
-        def branch(action: Action | None) -> Callable[[], Tensor]:
-            def run() -> Tensor:
-                self._last = []
+        def branch(action: Action | None) -> Values:
+            def run() -> list[Tensor]:
                 if action is not None:
                     action()
-                return self.run(lambda: tf.constant(True))
+                return []
+
+            return run
+
+        self.choose(condition, branch(then), branch(otherwise))
+
+    def choose(self, condition: Tensor, then: Values, otherwise: Values) -> list[Tensor]:
+        def branch(action: Values) -> Values:
+            def run() -> list[Tensor]:
+                self._last = []
+                return [*action(), self.run(lambda: tf.constant(True))]
 
             return run
 
         # The copy of the condition is what makes the branches wait for the earlier effects.
         condition = self.run(lambda: tf.identity(condition))
-        done = tf.cond(condition, branch(then), branch(otherwise))
+        *values, done = tf.cond(condition, branch(then), branch(otherwise))
         self._last = [done] if in_session() else []
+        return list(values)
 
     def _mark(self) -> None:
         if in_session():

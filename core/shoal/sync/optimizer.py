@@ -32,9 +32,16 @@ class Synchronizer:
         self.algorithm, self.accumulate = algorithm, accumulate
         self.companions: Callable[[], Iterable[Any]] = list
         self._spare = copy.deepcopy(algorithm)
-        self._replicas: list[Replica] = []
+        self.replicas: list[Replica] = []
+        # What is to be done to a replica, by its number, as soon as it exists.
+        self.awaiting: dict[int, Callable[[Replica], None]] = {}
         # Not by setattr: Keras would track it, and try to save what it refers to.
         vars(optimizer)[self.adapter.entry] = self.apply
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Synchronizer":
+        """A copy of the optimizer is distributed in the same way, and starts afresh."""
+        optimizer = copy.deepcopy(self.adapter.optimizer, memo)
+        return Synchronizer(optimizer, copy.deepcopy(self._spare), self.accumulate, self.settings)
 
     @staticmethod
     def of(optimizer: Any) -> "Synchronizer | None":
@@ -51,19 +58,22 @@ class Synchronizer:
         gradients, variables = self.adapter.parse(*args, **kwargs)
         if all(gradient is None for gradient in gradients):
             return self.adapter.call_stock(gradients, variables)  # for its usual complaint
-        return self.adapter.result(self._replica(variables).apply(gradients, variables))
+        return self.adapter.result(self.replica(variables).apply(gradients, variables))
 
     def flush(self) -> Any:
-        return tf.group([op for replica in self._replicas if (op := replica.flush()) is not None])
+        return tf.group([op for replica in self.replicas if (op := replica.flush()) is not None])
 
-    def _replica(self, variables: list[Any]) -> Replica:
+    def replica(self, variables: list[Any]) -> Replica:
         """Older optimizers may train several sets of variables, each with its own algorithm."""
-        for replica in self._replicas:
+        for replica in self.replicas:
             if replica.covers(variables):
                 return replica
         trained = self.adapter.build(variables)
-        algorithm = copy.deepcopy(self._spare) if self._replicas else self.algorithm
-        self._replicas.append(
-            Replica(self.adapter, trained, algorithm, self.accumulate, self.companions)
-        )
-        return self._replicas[-1]
+        algorithm = copy.deepcopy(self._spare) if self.replicas else self.algorithm
+        replica = Replica(self.adapter, trained, algorithm, self.accumulate, self.companions)
+        replica.worker.adopt(algorithm)
+        if action := self.awaiting.pop(len(self.replicas), None):
+            with tf.init_scope():
+                action(replica)
+        self.replicas.append(replica)
+        return replica

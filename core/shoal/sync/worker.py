@@ -1,6 +1,6 @@
 """What an algorithm works with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,7 +11,9 @@ from shoal.comm.store import Store
 from shoal.errors import PluginError
 from shoal.ops import Tensor
 from shoal.sync import variables as tools
-from shoal.sync.effects import Action, Effects
+from shoal.sync.algorithm import Algorithm
+from shoal.sync.cells import Cell, create_cells
+from shoal.sync.effects import Action, Effects, Values, in_session
 from shoal.sync.gradients import Gradients
 from shoal.sync.variables import Variable
 
@@ -59,6 +61,9 @@ class Worker:
     def weights(self, values: Sequence[Tensor]) -> None:
         self._check_length(values, "weights")
         self._effects.run(lambda: tools.assign(self._variables, values))
+
+    def zeros(self) -> list[Tensor]:
+        return [tf.zeros(v.shape, v.dtype.base_dtype) for v in self._variables]
 
     def descend(self, gradients: Sequence[Tensor]) -> None:
         """Take one step of the wrapped optimizer, with its clipping, decay and schedule."""
@@ -109,6 +114,10 @@ class Worker:
         """Branch on a tensor. If a branch has a collective, all workers must take the same one."""
         self._effects.when(condition, then, otherwise)
 
+    def choose(self, condition: Tensor, then: Values, otherwise: Values) -> list[Tensor]:
+        """`when` for two functions that return lists of tensors."""
+        return self._effects.choose(condition, then, otherwise)
+
     def at(self, update: Any, action: Action) -> None:
         self.when(tf.equal(self.updates, update), action)
 
@@ -133,9 +142,68 @@ class Worker:
 class CountingWorker(Worker):
     """The part of a worker that only Shoal drives."""
 
+    cells: Sequence[Cell] = ()
+    restored_updates: int | None = None  # for `reset`, since not every optimizer counts its own
+
+    def adopt(self, algorithm: Algorithm) -> None:
+        """Create the state of the algorithm that this worker has been attached to."""
+        self._algorithm = algorithm
+        self.cells = create_cells(algorithm, self._effects)
+        self.concludes = type(algorithm).trained is not Algorithm.trained
+        for variable in self._variables:
+            variable._shoal_worker = self if self.cells or self.concludes else None
+
+    @staticmethod
+    def training(variables: Iterable[Variable]) -> list["CountingWorker"]:
+        """The workers that last took on these variables, if they keep more than the weights."""
+        found = (getattr(variable, "_shoal_worker", None) for variable in variables)
+        return list(dict.fromkeys(worker for worker in found if worker is not None))
+
+    @property
+    def variables(self) -> Sequence[Variable]:
+        return self._variables
+
+    @property
+    def slots(self) -> Sequence[Variable]:
+        return self._slots
+
+    def state(self) -> dict[str, Variable]:
+        named = {name: variable for cell in self.cells for name, variable in cell.named().items()}
+        return {"updates": self._updates, **named}
+
     def reset(self, updates: Any) -> None:
+        updates = updates if self.restored_updates is None else self.restored_updates
         values = [self._group.rank, self._group.size, tf.cast(updates, tf.int64)]
         self._effects.run(lambda: tools.assign([self._rank, self._size, self._updates], values))
+        for cell in self.cells:
+            cell.clear()
+
+    def restart(self) -> None:
+        """A collective: start the algorithm afresh from weights that someone else has assigned."""
+        if self.cells and self.has_started():
+            self.reset(self.updates)
+            self._algorithm.start()
+
+    def conclude(self, variables: Iterable[Variable]) -> Any:
+        """Put this worker's view of the trained model into these of its variables.
+
+        In a session, return the op that does.
+        """
+        wanted = set(map(id, variables))
+        places = [i for i, variable in enumerate(self._variables) if id(variable) in wanted]
+
+        def assign() -> None:
+            trained = self._algorithm.trained()
+            self._check_length(trained, "trained weights")
+            targets = [self._variables[i] for i in places]
+            self._effects.run(lambda: tools.assign(targets, [trained[i] for i in places]))
+
+        self._effects.begin([])
+        self.when(self.has_started(), assign)
+        return self._effects.end()
+
+    def has_started(self) -> Tensor:
+        return self.is_reset() if in_session() else self._size > 0
 
     def is_reset(self) -> Tensor:
         """Whether this session has run `reset`."""

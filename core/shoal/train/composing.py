@@ -77,9 +77,9 @@ def _register_plugins() -> None:
         for name in plugins.names(kind):
             try:
                 options = plugins.describe(plugins.find(kind, name)).options
-            except ShoalError:
-                options = {}  # a broken plugin fails only the job that chooses it
-            store.store(name, {"name": name, **options}, group=kind, provider="shoal")
+                store.store(name, {"name": name, **options}, group=kind, provider="shoal")
+            except (ShoalError, OmegaConfBaseException):  # it fails only the job that chooses it
+                store.store(name, {"name": name}, group=kind, provider="shoal")
 
 
 def _plain(node: Any, **options: bool) -> dict[str, Any]:

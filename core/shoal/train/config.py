@@ -113,6 +113,8 @@ def unknown_key(key: str, settings: Mapping[str, Any]) -> ConfigError:
     if section in settings:
         known = {name for name in known if name.startswith(f"{section}.")}
     if section in plugins.KINDS:
+        # A name clash or a broken file is the real reason why a plugin has no options.
+        plugins.describe(plugins.find(section, settings[section]["name"]))
         options = [name.partition(".")[2] for name in known]
         plugin = f"{section} {settings[section]['name']}"
         hint = suggest(last, options)
