@@ -1,0 +1,52 @@
+#include "kernels/queue.h"
+
+#include <cstring>
+
+#include "cuda/runtime.h"
+
+namespace shoal {
+namespace {
+
+class HostQueue final : public Queue {
+ public:
+  void reduce(DType type, ReduceOp op, const Reduction& task) override {
+    kernels_.reducer(type, op).run(task);
+  }
+
+  void blend(DType type, void* result, double a, const void* x, double b, const void* y,
+             size_t count) override {
+    kernels_.blenders[numeric_index(type)](result, a, x, b, y, count);
+  }
+
+  void dot(DType type, double* result, const void* x, const void* y, size_t count) override {
+    *result = kernels_.dots[floating_index(type)](x, y, count);
+  }
+
+  void cast(DType to, void* result, DType from, const void* x, size_t count) override {
+    kernels_.casts[floating_index(to)][floating_index(from)](result, x, count);
+  }
+
+  void copy(void* result, const void* x, size_t bytes) override {
+    if (bytes > 0 && result != x) std::memcpy(result, x, bytes);
+  }
+
+  void clear(void* result, size_t bytes) override {
+    if (bytes > 0) std::memset(result, 0, bytes);
+  }
+
+  void flush() override {}
+  void finish() override {}
+
+ private:
+  const Kernels& kernels_ = kernels();
+  const KeepSubnormals keep_;
+};
+
+}  // namespace
+
+std::unique_ptr<Queue> Queue::open(const Device& device) {
+  if (device.is_host()) return std::make_unique<HostQueue>();
+  return cuda::open_queue(device);
+}
+
+}  // namespace shoal
