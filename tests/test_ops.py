@@ -1,5 +1,6 @@
 """The collectives on tensors: eager, in graphs, under XLA and in sessions."""
 
+import json
 import sys
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 import tensorflow as tf
 
 import shoal
+from shoal import ops
+from shoal.comm.store import Store
 from support.commands import SHOAL, run, succeed, write
 from support.training import in_mode
 
@@ -108,6 +111,138 @@ def test_a_trace_follows_a_later_change_of_topology(workers):
     (star, ring, _), traces = workers(3).run(sent)[1]
     assert (star, traces) == (3 * 4096 * 4, 1)
     assert ring > star
+
+
+def traced(mode, body):
+    """`body` of one integer, which a trace must not bake in."""
+    if mode != "session":
+        function = in_mode(mode, body, input_signature=[tf.TensorSpec((), tf.int64)])
+        return lambda n: tf.nest.map_structure(np.asarray, function(tf.constant(n, tf.int64)))
+    with tf.Graph().as_default():
+        number = tf.compat.v1.placeholder(tf.int64, ())
+        fetches, session = body(number), tf.compat.v1.Session()
+    return lambda n: session.run(fetches, {number: n})
+
+
+@pytest.mark.parametrize("mode", [*MODES, "session"])
+def test_steps_peers_and_graphs_are_looked_up_at_run_time(workers, mode):
+    class Lopsided(shoal.GraphTopology):
+        def graphs(self, cluster):
+            yield [(0, 1), (1, 2), (2, 0), (0, 2)]
+
+    def check():
+        rank = shoal.rank()
+
+        def body(step):
+            x = tf.constant([6.0 * rank])
+            kept = ops.mix(shoal.world(), [x], step, wire="bfloat16", overwrite=False)[0]
+            swapped = shoal.exchange(x, (rank + step) % 3, (rank - step) % 3)
+            return tf.concat([shoal.mix(x, step), kept, shoal.mix(x, step, True), swapped], 0)
+
+        function = traced(mode, body)
+        results = [function(0), function(1)]
+        shoal.set_topology("star")
+        results.append(function(2))
+        shoal.set_topology(Lopsided())
+        with pytest.raises((shoal.ConfigError, tf.errors.OpError), match="Lopsided cannot be"):
+            function(0)
+        shoal.set_topology("auto")
+        return results
+
+    assert np.transpose(workers(3).run(check), (1, 2, 0)).tolist() == [
+        [[6, 3, 9]] * 3 + [[0, 6, 12]],
+        [[3, 9, 6]] * 3 + [[12, 0, 6]],
+        [[6, 4, 8], [6, 4, 8], [9, 3, 6], [6, 12, 0]],
+    ]
+
+
+@pytest.mark.parametrize("wire", [None, "float16"])
+def test_a_mean_takes_a_share_of_the_result_in_place(workers, wire):
+    class Relay(shoal.Topology):
+        def rounds(self, cluster):  # rank 0 sends the result again after it has stored it
+            yield [shoal.Add(1, 0), shoal.Add(2, 0)]
+            yield [shoal.Copy(0, 1)]
+            yield [shoal.Copy(0, 2)]
+
+    def check():
+        base = np.arange(400_000, dtype=np.float32) % 100
+
+        def body(quarters):
+            own = base + tf.cast(4 * shoal.rank() + 0 * quarters, tf.float32)
+            parts = [own[:7], own[7:]]
+            options = {"share": quarters / 4, "wire": wire}
+            return ops.collective(shoal.world(), "all_reduce", parts, "mean", **options)[0]
+
+        for function in traced("graph", body), traced("xla", body):
+            for topology in (Relay(), "ring", "auto"):
+                shoal.set_topology(topology)
+                assert (np.concatenate(function(1)) == base + 3 * shoal.rank() + 1).all()
+
+    workers(3).run(check)
+
+
+@pytest.mark.parametrize("mode", ["arrays", *MODES, "session"])
+def test_dot_products_and_casts(mode):
+    xs = [np.random.default_rng(0).normal(size=(50, 7)).astype(dtype) for dtype in TYPES[:4]]
+    xs += [np.zeros((0, 2), np.float32), np.float32(1e30)]
+
+    def body(_):
+        x = xs if mode == "arrays" else list(map(tf.constant, xs))
+        products = shoal.dot([*x, None], [*(-value for value in xs), None])
+        return products, shoal.squared_norm(x[2]), [shoal.cast(x[:5], dtype) for dtype in TYPES[:4]]
+
+    products, norm, casts = body(0) if mode == "arrays" else traced(mode, body)(0)
+    squares = np.array([np.sum(x.astype(float) ** 2) for x in xs])
+    np.testing.assert_allclose(products, -squares, 1e-13, strict=True)
+    np.testing.assert_allclose(norm, squares[2], 1e-13, strict=True)
+    for dtype, results in zip(TYPES, casts, strict=False):
+        for x, result in zip(xs, results, strict=False):
+            np.testing.assert_array_equal(result, x.astype(dtype), strict=True)
+
+
+@pytest.mark.parametrize("ones", [np.ones, tf.ones])
+def test_kernels_refuse_what_they_cannot_take(ones):
+    for message, call in {
+        "cannot multiply": lambda: shoal.dot(ones(2), ones(3)),
+        "different lengths": lambda: shoal.dot([ones(2)], []),
+        "int32": lambda: shoal.squared_norm(ones(2, "int32")),
+        "int8": lambda: shoal.cast(ones(2), "int8"),
+    }.items():
+        with pytest.raises((shoal.ShoalError, tf.errors.OpError), match=message):
+            call()
+
+
+@pytest.mark.parametrize("mode", [*MODES, "session"])
+def test_a_fetch_tells_its_version_and_is_counted(workers, tmp_path, mode):
+    def check():
+        group = shoal.world()
+        store, rank = Store(group, [40]), group.rank
+
+        def body(version):
+            own = [tf.fill([10], float(rank))]
+            published = ops.publish(store, own, version + rank)
+            with tf.control_dependencies([published]):
+                met = ops.collective(group, "barrier", [])[1]
+            with tf.control_dependencies([met]):
+                return ops.fetch_with_version(store, own, 1 - rank, 0, 1)
+
+        function, results = traced(mode, body), []
+        with shoal.timeline(tmp_path / "timeline.json"):
+            for version in (7, 2**40):
+                shoal.barrier()
+                before = group.bytes_sent, group.messages_sent
+                [theirs], number = function(version)
+                sent = group.bytes_sent - before[0], group.messages_sent - before[1]
+                results.append((theirs[0], number - version, *sent))
+        return results
+
+    assert workers(2).run(check) == [[(1, 1, 40, 2)] * 2, [(0, 0, 40, 2)] * 2]
+    events = json.loads((tmp_path / "timeline.json").read_text())
+    assert [
+        (event["name"], event["args"]["version"], event["args"]["bytes"])
+        for event in events
+        if event["pid"] == 0 and "version" in event["args"]
+    ] == [("publish", 7, 40), ("fetch", 8, 40), ("publish", 2**40, 40), ("fetch", 2**40 + 1, 40)]
 
 
 def delayed(value, work):

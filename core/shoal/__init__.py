@@ -7,12 +7,16 @@ from shoal.comm.collectives import (
     all_gather,
     all_reduce,
     barrier,
-    blend,
     broadcast,
+    exchange,
+    mix,
     start_all_reduce,
 )
 from shoal.comm.group import Group, set_topology, world
-from shoal.comm.topology import Add, Cluster, Copy, Rounds, Topology
+from shoal.comm.kernels import blend, cast, dot, squared_norm
+from shoal.comm.timeline import span, timeline
+from shoal.comm.topology import Add, Cluster, Copy, Graphs, Rounds, Topology
+from shoal.comm.trees import GraphTopology, tree_rounds
 from shoal.data.dataset import Array, Dataset, Split
 from shoal.data.download import download
 from shoal.environment import local_rank, local_size, rank, size
@@ -41,6 +45,8 @@ __all__ = [
     "Copy",
     "DataError",
     "Dataset",
+    "GraphTopology",
+    "Graphs",
     "Group",
     "InstallationError",
     "Model",
@@ -60,17 +66,25 @@ __all__ = [
     "blend",
     "broadcast",
     "broadcast_variables",
+    "cast",
     "create",
     "distribute",
+    "dot",
     "download",
     "examples",
+    "exchange",
     "flush",
     "local_rank",
     "local_size",
+    "mix",
     "rank",
     "set_topology",
     "size",
+    "span",
+    "squared_norm",
     "start_all_reduce",
+    "timeline",
+    "tree_rounds",
     "world",
 ]
 

@@ -1,9 +1,10 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from numpy import dtype
 from numpy.typing import NDArray
 
-from shoal.comm.lowering import Plans
+from shoal.comm.lowering import Plan, Plans
 
 tensorflow_version: str
 cache_line: int
@@ -12,6 +13,8 @@ max_workers: int
 def instruction_set() -> str: ...
 def instruction_sets() -> list[str]: ...
 def blend(x: NDArray[Any], y: NDArray[Any], a: float, b: float, /) -> None: ...
+def dot(x: NDArray[Any], y: NDArray[Any], /) -> float: ...
+def cast(x: NDArray[Any], to: dtype[Any], /) -> NDArray[Any]: ...
 
 class Region:
     def __init__(self, size: int, cores: int, timeout: float) -> None: ...
@@ -36,8 +39,31 @@ class Group:
     def bytes_sent(self) -> int: ...
     @property
     def messages_sent(self) -> int: ...
-    def set_topology(self, fingerprint: int, routes: Mapping[int, Plans], /) -> None: ...
-    def run(self, kind: str, x: Any, out: Any, op: str, root: int, weight: float, /) -> Any: ...
+    @property
+    def seconds_transferring(self) -> float: ...
+    @property
+    def seconds_waiting(self) -> float: ...
+    def set_timeline(self, file: int, /) -> int: ...
+    def set_topology(
+        self,
+        fingerprint: int,
+        routes: Mapping[int, Plans],
+        mix: list[Plan] | str,
+        push: list[Plan] | str,
+        /,
+    ) -> None: ...
+    def all_reduce(self, x: Any, out: Any, op: str, weight: float, /) -> Any: ...
+    def run(
+        self,
+        kind: str,
+        x: Any,
+        out: Any,
+        op: str,
+        root: int,
+        numbers: Sequence[float],
+        wire: str | None,
+        /,
+    ) -> Any: ...
 
 class SharedFile:
     def __init__(self, path: str, /) -> None: ...
@@ -45,12 +71,21 @@ class SharedFile:
     def path(self) -> str: ...
 
 class Store:
-    def __init__(self, id: int, file: SharedFile, rank: int, size: int, nbytes: int, /) -> None: ...
+    def __init__(self, id: int, file: SharedFile, group: Group, nbytes: int, /) -> None: ...
     @staticmethod
     def create_file(size: int, nbytes: int, /) -> SharedFile: ...
 
 class Pending:
     def __init__(
-        self, group: Group, kind: str, x: Any, out: Any, op: str, root: int, weight: float, /
+        self,
+        group: Group,
+        kind: str,
+        x: Any,
+        out: Any,
+        op: str,
+        root: int,
+        numbers: Sequence[float],
+        wire: str | None,
+        /,
     ) -> None: ...
     def wait(self) -> Any: ...

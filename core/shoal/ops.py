@@ -41,24 +41,73 @@ def collective(
     op: str = "sum",
     root: int = 0,
     weight: Any = 1.0,
+    *,
+    wire: str | None = None,
+    share: Any = 1.0,
+    overwrite: bool = True,
 ) -> tuple[list[Tensor], Tensor]:
-    """One op for a list of tensors. Returns their results and the contributors' total weight."""
+    """One op for a list of tensors. Returns their results and the contributors' total weight.
+
+    A mean with a `share` gives `(1 - share) * values + share * mean`, in the same pass.
+    XLA writes the results over `values`, and first copies those that it still needs, such as a
+    variable's. `overwrite=False` spares it that copy.
+    """
     group.plan(kind, root)
-    return _communicate(group, group.handle.id, kind, values, number(weight), op, root)
+    numbers = weight, share
+    return communicate(group, group.handle.id, kind, values, numbers, op, root, wire, overwrite)
 
 
-def publish(store: Store, values: Sequence[Any]) -> Tensor:
-    """Make `values` this rank's latest version. Returns a tensor that depends on that."""
+def mix(
+    group: Group,
+    values: Sequence[Any],
+    step: Any,
+    push: bool = False,
+    *,
+    wire: str | None = None,
+    overwrite: bool = True,
+) -> list[Tensor]:
+    """`shoal.mix` of a list."""
+    kind = "push" if push else "mix"
+    group.plan(kind, 0)
+    target = group.handle.id
+    return communicate(group, target, kind, values, [step], wire=wire, overwrite=overwrite)[0]
+
+
+def exchange(
+    group: Group,
+    values: Sequence[Any],
+    to: Any,
+    source: Any,
+    *,
+    wire: str | None = None,
+    overwrite: bool = True,
+) -> list[Tensor]:
+    """`shoal.exchange` of a list."""
+    target, peers = group.handle.id, (to, source)
+    return communicate(group, target, "exchange", values, peers, wire=wire, overwrite=overwrite)[0]
+
+
+def publish(store: Store, values: Sequence[Any], version: Any = 0) -> Tensor:
+    """Make `values` this rank's latest, under a number. Returns a tensor that depends on that."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
         with tf.init_scope():  # a session's graph often outlives the optimizer that built it
             tf.compat.v1.add_to_collection(("shoal_stores",), store)
-    return _communicate(store.group, store.id, "publish", values, number(0))[1]
+    return communicate(store.group, store.id, "publish", values, [version])[1]
 
 
 def fetch(store: Store, values: Sequence[Any], peer: Any, a: Any, b: Any) -> list[Tensor]:
     """`a * values + b * theirs`, where theirs is `peer`'s latest version."""
-    numbers = tf.stack([number(peer), number(a), number(b)])
-    return _communicate(store.group, store.id, "fetch", values, numbers)[0]
+    return fetch_with_version(store, values, peer, a, b)[0]
+
+
+def fetch_with_version(
+    store: Store, values: Sequence[Any], peer: Any, a: Any, b: Any, *, overwrite: bool = True
+) -> tuple[list[Tensor], Tensor]:
+    """The same, and the number that `peer` published that version under."""
+    results, version = communicate(
+        store.group, store.id, "fetch", values, (peer, a, b), overwrite=overwrite
+    )
+    return results, tf.cast(version, tf.int64)
 
 
 def marker() -> Any:
@@ -67,39 +116,63 @@ def marker() -> Any:
     return tf.no_op() if position < 0 else _library.shoal_marker(position=position)
 
 
-def _communicate(
+def communicate(
     group: Group,
     target: int,
     kind: str,
     values: Sequence[Any],
-    numbers: Tensor,
+    numbers: Sequence[Any],
     op: str = "sum",
     root: int = 0,
+    wire: str | None = None,
+    overwrite: bool = True,
 ) -> tuple[list[Tensor], Tensor]:
+    """The op behind everything that involves another rank. `target` is a group's or store's id."""
     tensors = [tf.convert_to_tensor(value) for value in values]
     order = _order(group)
     position, label = _place_in_session()
-    results, total_weight = _library.shoal_communicate(
+    results, answer = _library.shoal_communicate(
         tensors,
-        numbers,
+        _vector(numbers),
         order,
         R=[] if kind == "publish" else [tensor.dtype for tensor in tensors],
         kind=kind,
         reduction=op,
+        wire=wire or "unchanged",
         root=root,
         target=target,
         label=0 if kind in ("publish", "fetch") else label,  # these two must match each other
         position=position,
+        overwrite=overwrite,
     )
-    return list(results), total_weight
+    return list(results), answer
 
 
 def blend(xs: Sequence[Any], ys: Sequence[Any], a: Any, b: Any) -> list[Tensor]:
-    if not xs:
-        return []
-    xs = [tf.convert_to_tensor(x) for x in xs]
-    ys = [tf.convert_to_tensor(y, x.dtype) for x, y in zip(xs, ys, strict=True)]
-    return list(_library.shoal_blend(xs, ys, number(a), number(b)))
+    return list(_library.shoal_blend(*_paired(xs, ys), number(a), number(b))) if xs else []
+
+
+def dot(xs: Sequence[Any], ys: Sequence[Any]) -> Tensor:
+    """A float64 vector, with the sum of `x * y` for each pair."""
+    return _library.shoal_dot(*_paired(xs, ys)) if xs else tf.zeros(0, tf.float64)
+
+
+def cast(xs: Sequence[Any], dtype: Any) -> list[Tensor]:
+    tensors = [tf.convert_to_tensor(x) for x in xs]
+    return list(_library.shoal_cast(tensors, R=[tf.as_dtype(dtype)] * len(xs))) if xs else []
+
+
+def _paired(xs: Sequence[Any], ys: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
+    tensors = [tf.convert_to_tensor(x) for x in xs]
+    triples = zip(tensors, xs, ys, strict=True)
+    return tensors, [t if y is x else tf.convert_to_tensor(y, t.dtype) for t, x, y in triples]
+
+
+def _vector(numbers: Sequence[Any]) -> Tensor:
+    if all(isinstance(value, int | float) for value in numbers):
+        return tf.constant(list(map(float, numbers)), tf.float64)
+    scalars = [number(value) for value in numbers]
+    return tf.stack([x if x.shape.rank == 0 else tf.reshape(x, ()) for x in scalars])
 
 
 def number(value: Any) -> Tensor:

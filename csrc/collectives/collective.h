@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "transport/signature.h"
@@ -20,6 +21,20 @@ inline uint64_t hash_step(uint64_t hash, uint64_t value) {
   return hash ^ hash >> 29;
 }
 
+// Run-time arguments reach native code as doubles.
+inline int64_t whole_number(double value, const char* what) {
+  if (value != std::trunc(value) || std::abs(value) > 0x1p53) {
+    throw Error(concat(what, " is a whole number, not ", value));
+  }
+  return static_cast<int64_t>(value);
+}
+
+inline void require_numbers(size_t count, size_t wanted) {
+  if (count != wanted) {
+    throw Error("a weight, a step, a peer or a coefficient must be a single number");
+  }
+}
+
 // One call, on a list of buffers of any types.
 struct Collective {
   Kind kind = Kind::kBarrier;
@@ -28,6 +43,24 @@ struct Collective {
   double weight = 1;      // this rank's share of a mean; 0 leaves it out
   uint64_t contents = 0;  // starts as the caller's label; see Signature
   std::vector<Buffer> buffers;
+  Wire wire = Wire::kUnchanged;
+  int64_t step = 0;              // chooses the phase of a gossip graph
+  int64_t to = -1, source = -1;  // an exchange's peers; -1 is nobody
+  double share = 1;              // of the mean in the output, of which the rest is the input
+
+  // The arguments that may change from one run of an op to the next.
+  void set_numbers(const double* numbers, size_t count) {
+    require_numbers(count, gossips(kind) ? 1 : 2);
+    if (gossips(kind)) {
+      step = whole_number(numbers[0], "a step");
+    } else if (kind == Kind::kExchange) {
+      to = whole_number(numbers[0], "a rank");
+      source = whole_number(numbers[1], "a rank");
+    } else {
+      weight = numbers[0];
+      share = numbers[1];
+    }
+  }
 
   template <class Dimension>
   void add(const void* input, void* output, DType dtype, const Dimension* shape, size_t rank) {

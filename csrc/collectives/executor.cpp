@@ -13,7 +13,8 @@ constexpr size_t kLargestValue = 16;
 size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
 size_t value_size(const Pass& pass, Form form) {
-  return form == Form::kPartial ? pass.reducer->partial_size : pass.element_size;
+  if (pass.wire) return size_of(*pass.wire);
+  return form == Form::kPartial ? pass.reducer->partial_size : size_of(pass.type);
 }
 
 // Why no rank can wait for ever. In one tick, every segment under way runs one stage, and a message
@@ -63,12 +64,17 @@ Executor::Pipeline Executor::pipeline(const Plan& plan, size_t chunk_length,
 }
 
 double Executor::run(const Plan& plan, const Pass& pass) {
-  const size_t widest = pass.reducer ? pass.reducer->partial_size : pass.element_size;
+  const size_t widest = value_size(pass, pass.reducer ? Form::kPartial : Form::kRaw);
   const auto [stride, depth, length] = pipeline(plan, pass.chunk_length, widest);
   if (const size_t slots = depth * plan.scratch_slots) {
     slot_lines_ = divide_up(length * widest, sizeof(Line));
     scratch_.resize(std::max(scratch_.size(), slots * slot_lines_));
     scratch_weights_.resize(slots);
+  }
+  divisor_ = plan.divisor;
+  if (pass.converts()) {
+    const size_t lines = divide_up(length * size_of(pass.type), sizeof(Line));
+    for (auto* spare : {&value_, &widened_}) spare->resize(std::max(spare->size(), lines));
   }
   const size_t total = pass.extents.empty() ? 0 : pass.extents.back().end;
   const size_t stages = plan.stages.size();
@@ -103,7 +109,7 @@ double Executor::act(const Action& action, const Pass& pass, size_t begin, size_
   double weight = 0;
   operands_.clear();
   for (const Source& source : action.sources) {
-    Operand operand = {nullptr, source.form == Form::kPartial, pass.weight};
+    Operand operand = {nullptr, source.form == Form::kPartial && !pass.wire, pass.weight};
     if (source.place == Place::kPeer) {
       const Message message = transport_.receive(source.index);
       operand.data = message.data;
@@ -113,11 +119,16 @@ double Executor::act(const Action& action, const Pass& pass, size_t begin, size_
         reused = &source;
         staging = message.data;
       }
-    } else if (source.place == Place::kScratch) {
+    } else if (source.place == Place::kScratch ||
+               (source.place == Place::kOutput && pass.converts())) {
       operand.data = scratch(first_slot + source.index);
       operand.weight = scratch_weights_[first_slot + source.index];
     } else if (source.place == Place::kOutput) {
       operand.weight = total_weight_;
+    }
+    operand.weight *= source.share;
+    if (pass.wire && action.to_output && source.place == Place::kInput) {
+      operand.weight -= divisor_;  // which leaves a mix with its change
     }
     weight += operand.weight;
     operands_.push_back(operand);
@@ -136,16 +147,23 @@ double Executor::act(const Action& action, const Pass& pass, size_t begin, size_
   for (size_t at = begin; at < end; ++extent) {
     const size_t count = std::min(end, extent->end) - at;
     const size_t start = extent == pass.extents.begin() ? 0 : extent[-1].end;
-    const size_t offset = (at - start) * pass.element_size;
+    const size_t offset = (at - start) * size_of(pass.type);
+    const Extent here = {extent->input + offset, extent->output + offset, at + count};
     for (size_t i = 0; i < operands_.size(); ++i) {
-      if (action.sources[i].place == Place::kInput) operands_[i].data = extent->input + offset;
-      if (action.sources[i].place == Place::kOutput) operands_[i].data = extent->output + offset;
+      const Place place = action.sources[i].place;
+      if (place == Place::kInput) operands_[i].data = here.input;
+      if (place == Place::kOutput && !pass.converts()) operands_[i].data = here.output;
     }
     const size_t done = (at - begin) * result_size;
     std::byte* const local =
-        action.to_output ? extent->output + offset : (kept ? kept + done : nullptr);
+        action.to_output && !pass.converts() ? here.output : (kept ? kept + done : nullptr);
     std::byte* const sent = staging ? staging + done : nullptr;
-    compute(action, pass, {sent ? sent : local, sent ? local : nullptr}, count, weight);
+    std::byte* const results[] = {sent ? sent : local, sent ? local : nullptr};
+    if (pass.converts()) {
+      convert(action, pass, here, results, count, weight);
+    } else {
+      compute(action, pass, results, count, weight);
+    }
     for (size_t i = 0; i < operands_.size(); ++i) {
       operands_[i].data = static_cast<const std::byte*>(operands_[i].data) +
                           count * value_size(pass, action.sources[i].form);
@@ -161,6 +179,32 @@ double Executor::act(const Action& action, const Pass& pass, size_t begin, size_
   return weight;
 }
 
+// compute(), with a cast on the way from the input, and a cast or a blend on the way to the output.
+// Each works on one segment, which is still in the cache.
+void Executor::convert(const Action& action, const Pass& pass, const Extent& at,
+                       std::byte* const (&results)[2], size_t count, double weight) {
+  const bool copy = is_copy(action);
+  std::byte* const spare = value_.front().bytes;
+  for (size_t i = 0; pass.wire && i < operands_.size(); ++i) {
+    if (action.sources[i].place != Place::kInput) continue;
+    std::byte* const rounded = copy && results[0] ? results[0] : spare;
+    cast(*pass.wire, rounded, pass.type, at.input, count);
+    operands_[i].data = rounded;
+  }
+  std::byte* const result = results[0] || copy || !action.to_output ? results[0] : spare;
+  compute(action, pass, {result, results[1]}, count, weight);
+  if (!action.to_output) return;
+
+  const void* value = result ? result : operands_[0].data;
+  const bool is_change = divisor_ != 0;
+  if (pass.wire) {
+    if (!is_change && pass.share == 1) return cast(pass.type, at.output, *pass.wire, value, count);
+    cast(pass.type, widened_.data(), *pass.wire, value, count);
+    value = widened_.data();
+  }
+  blend(pass.type, at.output, is_change ? 1 : 1 - pass.share, at.input, pass.share, value, count);
+}
+
 void Executor::compute(const Action& action, const Pass& pass, std::byte* const (&results)[2],
                        size_t count, double weight) {
   if (results[0] == nullptr) return;  // the schedule never uses this value
@@ -169,15 +213,15 @@ void Executor::compute(const Action& action, const Pass& pass, std::byte* const 
     // An input of weight zero is left out, not multiplied: it may hold NaN.
     contributors_.clear();
     for (const Operand& operand : operands_) {
-      if (operand.weight > 0) contributors_.push_back(operand);
+      if (operand.weight != 0) contributors_.push_back(operand);
     }
     if (!contributors_.empty()) {
       return pass.reducer->run({contributors_.data(),
                                 contributors_.size(),
                                 {results[0], results[1]},
                                 count,
-                                action.form == Form::kResult,
-                                weight});
+                                action.form == Form::kResult || pass.wire,
+                                divisor_ != 0 ? divisor_ : weight});
     }
   }
   const size_t bytes = count * value_size(pass, action.form);

@@ -5,6 +5,7 @@
 // Several segments are under way at once, each in a different stage.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "collectives/plan.h"
@@ -24,9 +25,16 @@ struct Extent {
 struct Pass {
   const std::vector<Extent>& extents;
   size_t chunk_length;
-  size_t element_size;
+  DType type;
   const Reducer* reducer;  // null where the plan only copies
   double weight;           // of this rank's input
+  // The reducer's type, if every value is rounded to it: whoever holds the value, so that ranks get
+  // the same bits. A partial mean is then the mean so far, which cannot overflow. A mix rounds only
+  // the change that it makes, so each rank keeps the low bits of its own data.
+  std::optional<DType> wire = {};
+  double share = 1;  // the output is (1 - share) * the input + share * the result
+
+  bool converts() const { return wire || share != 1; }
 };
 
 class Executor {
@@ -52,6 +60,8 @@ class Executor {
 
   Pipeline pipeline(const Plan& plan, size_t chunk_length, size_t value_size) const;
   double act(const Action& action, const Pass& pass, size_t begin, size_t end, size_t first_slot);
+  void convert(const Action& action, const Pass& pass, const Extent& at,
+               std::byte* const (&results)[2], size_t count, double weight);
   void compute(const Action& action, const Pass& pass, std::byte* const (&results)[2], size_t count,
                double weight);
   std::byte* scratch(size_t slot) { return scratch_[slot * slot_lines_].bytes; }
@@ -61,7 +71,9 @@ class Executor {
   std::vector<Line> scratch_;
   size_t slot_lines_ = 0;
   std::vector<double> scratch_weights_;
-  double total_weight_ = 0;  // as the first chunk's result reports it
+  std::vector<Line> value_, widened_;  // one segment each, for a pass that converts
+  double divisor_ = 0;                 // of the plan that is running
+  double total_weight_ = 0;            // as the first chunk's result reports it
   std::vector<Operand> operands_;
   std::vector<Operand> contributors_;
 };

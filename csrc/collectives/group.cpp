@@ -12,6 +12,31 @@ size_t chunk_length(size_t elements, size_t element_size, const Plan& plan) {
   return ((elements + plan.chunks - 1) / plan.chunks + grain - 1) / grain * grain;
 }
 
+constexpr int64_t kNobody = -1;
+
+// Types of 16 bits keep their own.
+std::optional<DType> wire_type(DType type, Wire wire) {
+  if (wire == Wire::kUnchanged || !is_floating(type)) return std::nullopt;
+  if (size_of(type) == 2) return type;
+  return wire == Wire::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+}
+
+// The output is `source`'s input, or zeros if that is nobody.
+Plan exchange_plan(int rank, int to, int source) {
+  const Source input = {Place::kInput, 0, Form::kRaw};
+  Plan plan{1, 0, 1, 1, {{}, {{0, {}, Form::kRaw, true, -1, {}}}}};
+  if (to != kNobody && to != rank)
+    plan.stages[0].push_back({0, {input}, Form::kRaw, false, -1, {to}});
+  if (source != kNobody) {
+    plan.stages[1][0].sources = {source == rank ? input : Source{Place::kPeer, source, Form::kRaw}};
+  }
+  return plan;
+}
+
+std::string describe_peer(int64_t rank) {
+  return rank == kNobody ? "nobody" : concat("rank ", rank);
+}
+
 }  // namespace
 
 // Holds the group from the moment that every earlier ticket has finished.
@@ -45,11 +70,19 @@ class Group::Turn {
 };
 
 Group::Group(uint32_t id, std::unique_ptr<Transport> transport)
-    : id_(id), transport_(std::move(transport)), executor_(*transport_) {}
+    : id_(id),
+      transport_(std::move(transport)),
+      meter_(std::make_shared<Meter>(rank())),
+      executor_(*transport_) {}
 
 Registry<Group>& Group::registry() {
   static Registry<Group> groups;
   return groups;
+}
+
+Traffic Group::sent() const {
+  const Traffic sent = transport_->sent(), fetched = meter_->fetched();
+  return {sent.bytes + fetched.bytes, sent.messages + fetched.messages, sent.waiting};
 }
 
 void Group::set_topology(Topology topology, const Cancelled& cancelled) {
@@ -58,6 +91,9 @@ void Group::set_topology(Topology topology, const Cancelled& cancelled) {
     executor_.check(route.all_reduce);
     if (route.all_gather) executor_.check(*route.all_gather);
     for (const auto& [root, plan] : route.broadcasts) executor_.check(plan);
+  }
+  for (const Gossip* gossip : {&topology.mix, &topology.push}) {
+    for (const Plan& plan : gossip->phases) executor_.check(plan);
   }
   const Turn turn(*this, next_ticket_++, cancelled);
   topology_ = std::move(topology);
@@ -85,7 +121,25 @@ std::future<double> Group::start(Collective collective) {
 
 // A call refused here has not begun, so the group stays usable.
 void Group::validate(const Collective& collective) const {
-  if (collective.kind != Kind::kAllReduce) return;
+  const bool reduces = collective.kind == Kind::kAllReduce, mixes = gossips(collective.kind);
+  const bool adds =
+      reduces && (collective.op == ReduceOp::kSum || collective.op == ReduceOp::kMean);
+  if (collective.wire != Wire::kUnchanged && !adds && !mixes &&
+      collective.kind != Kind::kExchange) {
+    throw Error(concat("only a sum, a mean, a mix and an exchange take a wire, not the ",
+                       reduces ? name(collective.op) : name(collective.kind)));
+  }
+  if (mixes) {
+    if (collective.step < 0) throw Error(concat("a step is 0 or more, not ", collective.step));
+    for (const Buffer& buffer : collective.buffers) {
+      if (is_floating(buffer.dtype)) continue;
+      throw Error(concat("cannot mix ", name(buffer.dtype), ": cast it to a floating-point type"));
+    }
+  }
+  if (collective.share != 1 && !(reduces && collective.op == ReduceOp::kMean)) {
+    throw Error("only the mean takes a share");
+  }
+  if (!reduces) return;
   const double weight = collective.weight;
   if (weight != 0 && !(weight >= kLeastWeight && weight <= kGreatestWeight)) {
     throw Error(concat("a weight is 0 or between ", kLeastWeight, " and ", kGreatestWeight,
@@ -110,50 +164,88 @@ double Group::execute(const Collective& collective, const Cancelled& cancelled) 
     signature.elements += buffer.count;
     bytes += buffer.count * size_of(buffer.dtype);
   }
-  if (topology_.routes.empty()) throw Error("the group has no topology");
-  const Route& route = std::prev(topology_.routes.upper_bound(bytes))->second;
-  const Plan* plan = &route.all_reduce;
-  if (collective.kind == Kind::kAllGather) {
-    plan = route.all_gather ? &*route.all_gather : nullptr;
-  } else if (collective.kind == Kind::kBroadcast) {
-    const auto found = route.broadcasts.find(collective.root);
-    plan = found == route.broadcasts.end() ? nullptr : &found->second;
-  }
-  if (!plan) throw Error(concat("this ", name(collective.kind), " has not been planned"));
-
+  signature.root = collective.root;
+  const Plan& plan = choose_plan(collective, bytes, signature);
   signature.sequence = ++sequence_;
   signature.contents = collective.contents;
   signature.topology = topology_.fingerprint;
   signature.group = id_;
   signature.buffers = collective.buffers.size();
-  signature.root = collective.root;
   signature.kind = collective.kind;
   signature.op = collective.op;
+  signature.wire = collective.wire;
   if (!collective.buffers.empty()) signature.dtype = collective.buffers.front().dtype;
   transport_->begin(signature, cancelled);
 
+  const Traffic before = transport_->sent();
+  const Clock::time_point start = Clock::now();
+  const auto measure = [&](bool failed) {
+    meter_->add({Meter::kCollectives, name(collective.kind), static_cast<int64_t>(sequence_), start,
+                 transport_->sent() - before, bytes, failed});
+  };
   try {
-    if (collective.buffers.empty()) return meet(collective.weight);
-    if (collective.kind == Kind::kAllReduce) return reduce(collective, route);
-    // A broadcast's root hears from nobody, so it would never notice a rank that disagrees.
-    if (collective.kind == Kind::kBroadcast || bytes == 0) meet(1);
-    if (bytes > 0) move(collective, *plan);
-    return size();
+    const double total_weight = follow(collective, plan, bytes);
+    measure(false);
+    return total_weight;
   } catch (const std::exception& error) {
+    measure(true);
     abort(concat("rank ", rank(), " failed in ", describe(signature), ": ", error.what()));
     throw;
   }
+}
+
+// A mix also notes its phase in the signature.
+const Plan& Group::choose_plan(const Collective& collective, size_t bytes,
+                               Signature& signature) const {
+  if (topology_.routes.empty()) throw Error("the group has no topology");
+  const Route& route = std::prev(topology_.routes.upper_bound(bytes))->second;
+  if (collective.kind == Kind::kAllGather) {
+    if (route.all_gather) return *route.all_gather;
+  } else if (collective.kind == Kind::kBroadcast) {
+    const auto found = route.broadcasts.find(collective.root);
+    if (found != route.broadcasts.end()) return found->second;
+  } else if (gossips(collective.kind)) {
+    const Gossip& gossip = collective.kind == Kind::kMix ? topology_.mix : topology_.push;
+    if (!gossip.refusal.empty()) throw Error(gossip.refusal);
+    if (!gossip.phases.empty()) {
+      signature.root = collective.step % gossip.phases.size();
+      return gossip.phases[signature.root];
+    }
+  } else {
+    return route.all_reduce;
+  }
+  throw Error(concat("this ", name(collective.kind), " has not been planned"));
+}
+
+double Group::follow(const Collective& collective, const Plan& plan, size_t bytes) {
+  if (collective.kind == Kind::kExchange) {
+    check_pairing(collective.to, collective.source);
+    run_by_type(collective, exchange_plan(rank(), collective.to, collective.source));
+  } else if (collective.buffers.empty()) {
+    return meet(collective.weight);
+  } else if (collective.kind == Kind::kAllReduce) {
+    return run_by_type(collective, plan);
+  } else if (gossips(collective.kind)) {
+    run_by_type(collective, plan);
+  } else {
+    // A broadcast's root hears from nobody, so it would never notice a rank that disagrees.
+    if (collective.kind == Kind::kBroadcast || bytes == 0) meet(1);
+    if (bytes > 0) move(collective, plan);
+  }
+  return size();
 }
 
 // An all-reduce of nothing: it returns once every rank has begun the same collective.
 double Group::meet(double weight) {
   extents_.clear();
   const Reducer& reducer = kernels().reducer(DType::kUInt8, ReduceOp::kSum);
-  return executor_.run(topology_.routes.at(0).all_reduce, {extents_, 0, 1, &reducer, weight});
+  return executor_.run(topology_.routes.at(0).all_reduce,
+                       {extents_, 0, DType::kUInt8, &reducer, weight});
 }
 
 // One pass for each type in the list.
-double Group::reduce(const Collective& collective, const Route& route) {
+double Group::run_by_type(const Collective& collective, const Plan& plan) {
+  const ReduceOp op = gossips(collective.kind) ? ReduceOp::kMean : collective.op;
   const KeepSubnormals keep;
   double total_weight = 0;
   uint32_t types_done = 0;
@@ -168,13 +260,39 @@ double Group::reduce(const Collective& collective, const Route& route) {
       extents_.push_back({static_cast<const std::byte*>(buffer.input),
                           static_cast<std::byte*>(buffer.output), end += buffer.count});
     }
-    const size_t element_size = size_of(first.dtype);
+    const auto wire = wire_type(first.dtype, collective.wire);
+    const Reducer* const reducer = collective.kind == Kind::kExchange
+                                       ? nullptr
+                                       : &kernels().reducer(wire.value_or(first.dtype), op);
     total_weight =
-        executor_.run(route.all_reduce,
-                      {extents_, chunk_length(end, element_size, route.all_reduce), element_size,
-                       &kernels().reducer(first.dtype, collective.op), collective.weight});
+        executor_.run(plan, {extents_, chunk_length(end, size_of(first.dtype), plan), first.dtype,
+                             reducer, collective.weight, wire, collective.share});
   }
   return total_weight;
+}
+
+// Peers are no part of the signature, because each rank has its own. So all ranks look at all of
+// them before any data moves, and find the same fault.
+void Group::check_pairing(int64_t to, int64_t source) {
+  std::vector<int64_t> peers(2 * size());
+  peers[2 * rank()] = to;
+  peers[2 * rank() + 1] = source;
+  Collective sharing{Kind::kAllReduce, ReduceOp::kSum, 0, 1, 0, {}};
+  sharing.buffers.push_back({peers.data(), peers.data(), peers.size(), DType::kInt64});
+  run_by_type(sharing, topology_.routes.at(0).all_reduce);
+  const char* const verbs[] = {" sends to ", " receives from "};
+  for (int rank = 0; rank < size(); ++rank) {
+    for (int side : {0, 1}) {
+      const int64_t peer = peers[2 * rank + side];
+      if (peer == kNobody || peer == rank) continue;
+      const bool exists = peer >= 0 && peer < size();
+      if (exists && peers[2 * peer + !side] == rank) continue;
+      throw Error(concat(
+          "in an exchange, rank ", rank, verbs[side], "rank ", peer, ", but ",
+          exists ? concat("rank ", peer, verbs[!side], describe_peer(peers[2 * peer + !side]))
+                 : concat("the ranks are 0 to ", size() - 1)));
+    }
+  }
 }
 
 // One pass over the bytes of the whole list. In an all-gather, chunk r is rank r's list.
@@ -192,7 +310,7 @@ void Group::move(const Collective& collective, const Plan& plan) {
   }
   const size_t length =
       collective.kind == Kind::kAllGather ? end / blocks : chunk_length(end, 1, plan);
-  executor_.run(plan, {extents_, length, 1, nullptr, 1});
+  executor_.run(plan, {extents_, length, DType::kUInt8, nullptr, 1});
 }
 
 }  // namespace shoal

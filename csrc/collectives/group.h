@@ -11,6 +11,7 @@
 
 #include "collectives/collective.h"
 #include "collectives/executor.h"
+#include "collectives/meter.h"
 #include "collectives/registry.h"
 
 namespace shoal {
@@ -22,9 +23,16 @@ struct Route {
   std::map<int, Plan> broadcasts;  // by root
 };
 
+// The plans of a gossip graph, one for each phase of its period, or else why there are none.
+struct Gossip {
+  std::vector<Plan> phases;
+  std::string refusal;
+};
+
 struct Topology {
   uint64_t fingerprint;
   std::map<size_t, Route> routes;  // by the least number of bytes that each serves; one is at 0
+  Gossip mix = {}, push = {};
 };
 
 class Group {
@@ -36,7 +44,8 @@ class Group {
   uint32_t id() const { return id_; }
   int rank() const { return transport_->rank(); }
   int size() const { return transport_->size(); }
-  Traffic sent() const { return transport_->sent(); }
+  Traffic sent() const;  // counting what this rank has fetched from the group's stores
+  const std::shared_ptr<Meter>& meter() const { return meter_; }
 
   // Takes effect after the collectives that have already started.
   void set_topology(Topology topology, const Cancelled& cancelled = {});
@@ -53,12 +62,16 @@ class Group {
 
   void validate(const Collective& collective) const;
   double execute(const Collective& collective, const Cancelled& cancelled);
-  double reduce(const Collective& collective, const Route& route);
+  const Plan& choose_plan(const Collective& collective, size_t bytes, Signature& signature) const;
+  double follow(const Collective& collective, const Plan& plan, size_t bytes);
+  double run_by_type(const Collective& collective, const Plan& plan);
+  void check_pairing(int64_t to, int64_t source);
   void move(const Collective& collective, const Plan& plan);
   double meet(double weight);
 
   const uint32_t id_;
   const std::unique_ptr<Transport> transport_;
+  const std::shared_ptr<Meter> meter_;
   Executor executor_;
   Topology topology_;
   uint64_t sequence_ = 0;

@@ -17,8 +17,9 @@ inline constexpr std::string_view kPlaceNames[] = {"peer", "input", "output", "s
 
 struct Source {
   Place place;
-  int index;  // the peer's rank, or the scratch slot
+  int index;  // the peer's rank, or the scratch slot that has the value
   Form form;
+  double share = 1;  // multiplies the value's weight
 };
 
 // Folds the sources in order into a value of one chunk, then stores it, sends it, or both.
@@ -27,7 +28,7 @@ struct Action {
   std::vector<Source> sources;
   Form form;
   bool to_output;
-  int to_scratch;  // a slot, or -1
+  int to_scratch;  // a slot, or -1. With to_output, for a pass whose output is not the bare result.
   std::vector<int> receivers;
 };
 
@@ -38,6 +39,7 @@ struct Plan {
   size_t most_messages;     // that any rank writes in the whole plan
   size_t most_to_one_peer;  // that any rank sends to one other in one stage
   std::vector<std::vector<Action>> stages;
+  double divisor = 0;  // of a mix's weighted sum; 0 in every other plan
 };
 
 }  // namespace shoal

@@ -9,6 +9,7 @@
 #include <atomic>
 
 #include "collectives/collective.h"
+#include "collectives/meter.h"
 #include "collectives/registry.h"
 #include "transport/shared_file.h"
 
@@ -20,26 +21,29 @@ class Store {
   // line.
   static std::shared_ptr<SharedFile> create_file(int size, size_t bytes);
 
-  Store(std::shared_ptr<SharedFile> file, int rank, int size, size_t bytes);
+  Store(std::shared_ptr<SharedFile> file, int rank, int size, size_t bytes,
+        std::shared_ptr<Meter> meter);
 
   static Registry<Store>& registry();
 
   // One thread of each rank calls these at a time.
-  void publish(const Collective& values);
+  void publish(const Collective& values, int64_t version);
   // Each output becomes a * input + b * the peer's value, or the peer's value itself if a, b =
-  // 0, 1.
-  void fetch(const Collective& values, int peer, double a, double b);
+  // 0, 1. Returns the number that the peer gave that version.
+  int64_t fetch(const Collective& values, int64_t peer, double a, double b);
 
  private:
   struct Member;
 
   Member& member(int rank) const;
   std::byte* slot(int number) const;
-  void check_length(const Collective& values) const;
+  int64_t& version_in(int number) const;
+  size_t checked_payload(const Collective& values) const;
 
   const std::shared_ptr<SharedFile> file_;
   const int rank_, size_;
   const size_t bytes_;
+  const std::shared_ptr<Meter> meter_;
 };
 
 }  // namespace shoal

@@ -52,23 +52,44 @@ py::object prepare(ArrayCall& call, const Group& group, py::handle x, py::handle
   return std::move(results);
 }
 
-ArrayCall make_call(std::string_view kind, std::string_view op, int root, double weight) {
-  return {{parse_kind(kind), parse_reduce_op(op), root, weight, 0, {}}, {}};
+using WireName = std::optional<std::string_view>;
+
+ArrayCall make_call(std::string_view kind, std::string_view op, int root,
+                    const std::vector<double>& numbers, WireName wire) {
+  ArrayCall call{{parse_kind(kind),
+                  parse_reduce_op(op),
+                  root,
+                  1,
+                  0,
+                  {},
+                  wire ? parse_wire(*wire) : Wire::kUnchanged},
+                 {}};
+  call.collective.set_numbers(numbers.data(), numbers.size());
+  return call;
 }
 
-py::object run(Group& group, std::string_view kind, py::handle x, py::handle out,
-               std::string_view op, int root, double weight) {
-  ArrayCall call = make_call(kind, op, root, weight);
+py::object run_call(Group& group, ArrayCall call, py::handle x, py::handle out) {
   py::object results = prepare(call, group, x, out);
   interruptible([&](const Cancelled& cancelled) { group.run(call.collective, cancelled); });
   return results;
 }
 
+py::object run(Group& group, std::string_view kind, py::handle x, py::handle out,
+               std::string_view op, int root, const std::vector<double>& numbers, WireName wire) {
+  return run_call(group, make_call(kind, op, root, numbers, wire), x, out);
+}
+
+// The commonest call, with few arguments: converting them is much of a small all-reduce's time.
+py::object all_reduce(Group& group, py::handle x, py::handle out, std::string_view op,
+                      double weight) {
+  return run_call(group, {{Kind::kAllReduce, parse_reduce_op(op), 0, weight, 0, {}}, {}}, x, out);
+}
+
 class Pending {
  public:
   Pending(std::shared_ptr<Group> group, std::string_view kind, py::handle x, py::handle out,
-          std::string_view op, int root, double weight)
-      : work_(new Work{std::move(group), make_call(kind, op, root, weight), {}, {}}) {
+          std::string_view op, int root, const std::vector<double>& numbers, WireName wire)
+      : work_(new Work{std::move(group), make_call(kind, op, root, numbers, wire), {}, {}}) {
     work_->results = prepare(work_->call, *work_->group, x, out);
     work_->done = work_->group->start(work_->call.collective);
     running().remove_if([](const auto& work) { return work->finishes_within(0); });
@@ -123,14 +144,16 @@ Plan to_plan(py::handle object) {
             field<size_t>(object, "scratch_slots"),
             field<size_t>(object, "most_messages"),
             field<size_t>(object, "most_to_one_peer"),
-            {}};
+            {},
+            field<double>(object, "divisor")};
   for (py::handle stage : object.attr("stages")) {
     std::vector<Action>& actions = plan.stages.emplace_back();
     for (py::handle action : stage) {
       std::vector<Source> sources;
       for (py::handle source : action.attr("sources")) {
         sources.push_back({parse<Place>(kPlaceNames, field<std::string>(source, "place"), "place"),
-                           field<int>(source, "number"), to_form(source)});
+                           field<int>(source, "number"), to_form(source),
+                           field<double>(source, "share")});
       }
       actions.push_back({field<size_t>(action, "chunk"), std::move(sources), to_form(action),
                          field<bool>(action, "to_output"), field<int>(action, "to_scratch"),
@@ -140,8 +163,17 @@ Plan to_plan(py::handle object) {
   return plan;
 }
 
-void set_topology(Group& group, uint64_t fingerprint, const py::dict& routes) {
-  Topology topology{fingerprint, {}};
+// `object` is a list of plans, or the reason why there are none.
+Gossip to_gossip(py::handle object) {
+  if (py::isinstance<py::str>(object)) return {{}, object.cast<std::string>()};
+  Gossip gossip;
+  for (py::handle plan : object) gossip.phases.push_back(to_plan(plan));
+  return gossip;
+}
+
+void set_topology(Group& group, uint64_t fingerprint, const py::dict& routes, py::handle mix,
+                  py::handle push) {
+  Topology topology{fingerprint, {}, to_gossip(mix), to_gossip(push)};
   for (const auto& [least_bytes, plans] : routes) {
     Route& route = topology.routes[least_bytes.cast<size_t>()];
     route.all_reduce = to_plan(plans.attr("all_reduce"));
@@ -154,13 +186,18 @@ void set_topology(Group& group, uint64_t fingerprint, const py::dict& routes) {
       [&](const Cancelled& cancelled) { group.set_topology(std::move(topology), cancelled); });
 }
 
-void blend_arrays(py::array x, py::array y, double a, double b) {
-  require_writable(x, "the array to blend into");
+DType common_type(const char* verb, const py::array& x, const py::array& y) {
   const DType dtype = element_type(x);
   if (element_type(y) != dtype || !x.attr("shape").equal(y.attr("shape"))) {
-    throw Error(py::str("cannot blend {} of shape {} with {} of shape {}")
-                    .format(x.dtype(), x.attr("shape"), y.dtype(), y.attr("shape")));
+    throw Error(py::str("cannot {} {} of shape {} with {} of shape {}")
+                    .format(verb, x.dtype(), x.attr("shape"), y.dtype(), y.attr("shape")));
   }
+  return dtype;
+}
+
+void blend_arrays(py::array x, py::array y, double a, double b) {
+  require_writable(x, "the array to blend into");
+  const DType dtype = common_type("blend", x, y);
   y = readable(std::move(y));
   if (partly_overlap(x, y)) y = y.attr("copy")();
   void* const result = x.mutable_data();
@@ -169,6 +206,32 @@ void blend_arrays(py::array x, py::array y, double a, double b) {
   const py::gil_scoped_release released;
   blend(dtype, result, a, result, b, other, count);
 }
+
+double dot_arrays(py::array x, py::array y) {
+  const DType dtype = common_type("multiply", x, y);
+  x = readable(std::move(x));
+  y = readable(std::move(y));
+  const void *const left = x.data(), *const right = y.data();
+  const size_t count = x.size();
+  const py::gil_scoped_release released;
+  return dot(dtype, left, right, count);
+}
+
+py::array cast_array(py::array x, const py::dtype& type) {
+  x = readable(std::move(x));
+  py::array result(type, std::vector<py::ssize_t>(x.shape(), x.shape() + x.ndim()));
+  const DType to = element_type(result), from = element_type(x);
+  void* const output = result.mutable_data();
+  const void* const input = x.data();
+  const size_t count = x.size();
+  {
+    const py::gil_scoped_release released;
+    cast(to, output, from, input, count);
+  }
+  return result;
+}
+
+double seconds(Nanoseconds time) { return std::chrono::duration<double>(time).count(); }
 
 }  // namespace
 
@@ -193,6 +256,8 @@ PYBIND11_MODULE(_native, module) {
     return names;
   });
   module.def("blend", blend_arrays);
+  module.def("dot", dot_arrays);
+  module.def("cast", cast_array);
 
   py::class_<Region, std::shared_ptr<Region>>(module, "Region")
       .def(py::init([](int size, int cores, double timeout) {
@@ -223,7 +288,14 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("bytes_sent", [](const Group& group) { return group.sent().bytes; })
       .def_property_readonly("messages_sent",
                              [](const Group& group) { return group.sent().messages; })
+      .def_property_readonly("seconds_waiting",
+                             [](const Group& group) { return seconds(group.sent().waiting); })
+      .def_property_readonly(
+          "seconds_transferring",
+          [](const Group& group) { return seconds(group.meter()->transferring()); })
+      .def("set_timeline", [](Group& group, int file) { return group.meter()->set_timeline(file); })
       .def("set_topology", set_topology)
+      .def("all_reduce", all_reduce)
       .def("run", run);
 
   py::class_<SharedFile, std::shared_ptr<SharedFile>>(module, "SharedFile")
@@ -232,8 +304,9 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Store, std::shared_ptr<Store>>(module, "Store")
       .def(py::init(
-          [](uint32_t id, std::shared_ptr<SharedFile> file, int rank, int size, size_t bytes) {
-            auto store = std::make_shared<Store>(std::move(file), rank, size, bytes);
+          [](uint32_t id, std::shared_ptr<SharedFile> file, const Group& group, size_t bytes) {
+            auto store = std::make_shared<Store>(std::move(file), group.rank(), group.size(), bytes,
+                                                 group.meter());
             Store::registry().add(id, store);
             return store;
           }))
@@ -241,7 +314,7 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Pending>(module, "Pending")
       .def(py::init<std::shared_ptr<Group>, std::string_view, py::handle, py::handle,
-                    std::string_view, int, double>())
+                    std::string_view, int, const std::vector<double>&, WireName>())
       .def("wait", &Pending::wait);
 }
 

@@ -46,9 +46,10 @@ T attribute(tensorflow::OpKernelConstruction* context, const char* name) {
   return value;
 }
 
-inline std::vector<DType> element_types(tensorflow::OpKernelConstruction* context) {
+inline std::vector<DType> element_types(tensorflow::OpKernelConstruction* context,
+                                        const char* list = "T") {
   std::vector<DType> types;
-  for (const auto type : attribute<tensorflow::DataTypeVector>(context, "T")) {
+  for (const auto type : attribute<tensorflow::DataTypeVector>(context, list)) {
     types.push_back(type == tensorflow::DT_HALF     ? DType::kFloat16
                     : type == tensorflow::DT_FLOAT  ? DType::kFloat32
                     : type == tensorflow::DT_DOUBLE ? DType::kFloat64
@@ -57,9 +58,49 @@ inline std::vector<DType> element_types(tensorflow::OpKernelConstruction* contex
   return types;
 }
 
-inline void require_blendable(const tensorflow::TensorShape& x, const tensorflow::TensorShape& y) {
-  if (x != y)
-    throw Error(concat("cannot blend shapes ", x.DebugString(), " and ", y.DebugString()));
+inline void require_same_shape(const char* verb, const tensorflow::TensorShape& x,
+                               const tensorflow::TensorShape& y) {
+  if (x == y) return;
+  throw Error(concat("cannot ", verb, " shapes ", x.DebugString(), " and ", y.DebugString()));
+}
+
+// The ops that need no other rank. `Lists` gives an op's operand(i) with its count(i), its
+// number(i), and its result(i). `types` has one type for each tensor of a list.
+
+// Operands: the list x, the list y, a and b.
+template <class Lists>
+void blend_lists(const Lists& lists, const std::vector<DType>& types) {
+  const size_t n = types.size();
+  const double a = lists.number(2 * n), b = lists.number(2 * n + 1);
+  for (size_t i = 0; i < n; ++i) {
+    blend(types[i], lists.result(i), a, lists.operand(i), b, lists.operand(n + i), lists.count(i));
+  }
+}
+
+// Operands: the list x and the list y. The one result is a vector.
+template <class Lists>
+void dot_lists(const Lists& lists, const std::vector<DType>& types) {
+  const size_t n = types.size();
+  for (size_t i = 0; i < n; ++i) {
+    static_cast<double*>(lists.result(0))[i] =
+        dot(types[i], lists.operand(i), lists.operand(n + i), lists.count(i));
+  }
+}
+
+// `types` has the operands' types, and then the results'.
+template <class Lists>
+void cast_lists(const Lists& lists, const std::vector<DType>& types) {
+  const size_t n = types.size() / 2;
+  for (size_t i = 0; i < n; ++i) {
+    cast(types[n + i], lists.result(i), types[i], lists.operand(i), lists.count(i));
+  }
+}
+
+inline std::vector<DType> cast_types(tensorflow::OpKernelConstruction* context) {
+  std::vector<DType> types = element_types(context), results = element_types(context, "R");
+  if (results.size() != types.size()) throw Error("a cast has one result for each tensor");
+  types.insert(types.end(), results.begin(), results.end());
+  return types;
 }
 
 // The attributes of a ShoalCommunicate op: a collective on a group, or an access to a store. It is
@@ -70,6 +111,7 @@ struct Communication {
   Communication() = default;
   explicit Communication(tensorflow::OpKernelConstruction* context)
       : op(parse_reduce_op(attribute<std::string>(context, "reduction"))),
+        wire(parse_wire(attribute<std::string>(context, "wire"))),
         root(attribute<int>(context, "root")),
         target(attribute<int>(context, "target")),
         label(attribute<int64_t>(context, "label")) {
@@ -85,26 +127,28 @@ struct Communication {
   int group_size() const { return Group::registry().find(target)->size(); }
 
   // To which the caller adds the buffers.
-  Collective empty_call() const { return {kind, op, root, 1, label, {}}; }
+  Collective empty_call() const { return {kind, op, root, 1, label, {}, wire}; }
 
-  // `numbers` is a fetch's peer and coefficients, and otherwise the weight.
+  // `numbers` is a fetch's peer and coefficients, a publish's version, or what the collective
+  // takes. Returns a collective's total weight, or the version of a publish or a fetch.
   double run(Collective& call, const double* numbers, size_t count, const Cancelled& stop) const {
-    if (count != (access == Access::kFetch ? 3 : 1)) {
-      throw Error("a weight, a peer or a coefficient must be a single number");
-    }
     if (access == Access::kCollective) {
-      call.weight = numbers[0];
+      call.set_numbers(numbers, count);
       return Group::registry().find(target)->run(call, stop);
     }
+    require_numbers(count, access == Access::kFetch ? 3 : 1);
     const std::shared_ptr<Store> store = Store::registry().find(target);
-    if (access == Access::kPublish) store->publish(call);
-    if (access == Access::kFetch) store->fetch(call, numbers[0], numbers[1], numbers[2]);
-    return 0;
+    if (access == Access::kFetch) {
+      return store->fetch(call, whole_number(numbers[0], "a rank"), numbers[1], numbers[2]);
+    }
+    store->publish(call, whole_number(numbers[0], "a version"));
+    return numbers[0];
   }
 
   Access access = Access::kCollective;
   Kind kind = Kind::kBarrier;
   ReduceOp op = ReduceOp::kSum;
+  Wire wire = Wire::kUnchanged;
   int root = 0;
   int target = 0;
   uint64_t label = 0;

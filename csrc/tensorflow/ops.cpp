@@ -38,23 +38,37 @@ absl::Status blend_shapes(InferenceContext* context) {
   return absl::OkStatus();
 }
 
+absl::Status dot_shape(InferenceContext* context) {
+  context->set_output(0, context->Vector(context->num_inputs() / 2));
+  return absl::OkStatus();
+}
+
+absl::Status cast_shapes(InferenceContext* context) {
+  const int count = std::min(context->num_inputs(), context->num_outputs());
+  for (int i = 0; i < count; ++i) context->set_output(i, context->input(i));
+  return absl::OkStatus();
+}
+
 // `order` is a variable that stands for the group. TensorFlow runs the ops that take one variable
 // in program order, across branches, loops and calls. `position` does the same for session graphs:
-// see session_order.cpp. R is T, or empty for a publish.
+// see session_order.cpp. R is T, or empty for a publish. `overwrite` lets XLA put each result over
+// its input, which it must then copy if that is still needed.
 REGISTER_OP("ShoalCommunicate")
     .Input("tensors: T")
     .Input("numbers: double")
     .Input("order: resource")
     .Output("results: R")
-    .Output("total_weight: double")
+    .Output("number: double")
     .Attr("T: list(type) >= 0")
     .Attr("R: list(type) >= 0")
     .Attr("kind: string")
     .Attr("reduction: string")
+    .Attr("wire: string")
     .Attr("root: int")
     .Attr("target: int")
     .Attr("label: int")
     .Attr("position: int")
+    .Attr("overwrite: bool")
     .SetIsStateful()
     .SetShapeFn(communication_shapes);
 
@@ -67,12 +81,35 @@ REGISTER_OP("ShoalBlend")
     .Attr("T: list(type)")
     .SetShapeFn(blend_shapes);
 
-double scalar(const Tensor& tensor, const char* what) {
-  if (tensor.NumElements() != 1) {
-    throw Error(concat(what, " is one number, not of shape ", tensor.shape().DebugString()));
+REGISTER_OP("ShoalDot")
+    .Input("x: T")
+    .Input("y: T")
+    .Output("products: double")
+    .Attr("T: list(type)")
+    .SetShapeFn(dot_shape);
+
+REGISTER_OP("ShoalCast")
+    .Input("x: T")
+    .Output("results: R")
+    .Attr("T: list(type)")
+    .Attr("R: list(type)")
+    .SetShapeFn(cast_shapes);
+
+// A running op's tensors, as call.h reads them.
+struct Tensors {
+  const void* operand(int i) const { return context->input(i).data(); }
+  size_t count(int i) const { return context->input(i).NumElements(); }
+  void* result(int i) const { return context->mutable_output(i)->data(); }
+  double number(int i) const {
+    if (count(i) != 1) {
+      throw Error(concat("a coefficient is one number, not of shape ",
+                         context->input(i).shape().DebugString()));
+    }
+    return *static_cast<const double*>(operand(i));
   }
-  return tensor.flat<double>()(0);
-}
+
+  OpKernelContext* context;
+};
 
 template <class Body>
 struct GuardedOpKernel : Guarded<OpKernel, Body> {
@@ -103,10 +140,10 @@ class CommunicateKernel {
       call.add(input.data(), output ? output->data() : nullptr, types_[i], shape.data(),
                shape.size());
     }
-    Tensor* total_weight;
-    require(context->allocate_output(context->num_outputs() - 1, {}, &total_weight));
+    Tensor* number;
+    require(context->allocate_output(context->num_outputs() - 1, {}, &number));
     const auto numbers = context->input(count).flat<double>();
-    total_weight->scalar<double>()() =
+    number->scalar<double>()() =
         communication_.run(call, numbers.data(), numbers.size(), [context] {
           return context->cancellation_manager() && context->cancellation_manager()->IsCancelled();
         });
@@ -123,15 +160,47 @@ class BlendKernel {
 
   void run(OpKernelContext* context) {
     const int count = types_.size();
-    const double a = scalar(context->input(2 * count), "a coefficient");
-    const double b = scalar(context->input(2 * count + 1), "a coefficient");
     for (int i = 0; i < count; ++i) {
-      const Tensor &x = context->input(i), &y = context->input(count + i);
-      require_blendable(x.shape(), y.shape());
+      const auto& shape = context->input(i).shape();
+      require_same_shape("blend", shape, context->input(count + i).shape());
       Tensor* result;
-      require(context->forward_input_or_allocate_output({count + i, i}, i, x.shape(), &result));
-      blend(types_[i], result->data(), a, x.data(), b, y.data(), x.NumElements());
+      require(context->forward_input_or_allocate_output({count + i, i}, i, shape, &result));
     }
+    blend_lists(Tensors{context}, types_);
+  }
+
+ private:
+  std::vector<DType> types_;
+};
+
+class DotKernel {
+ public:
+  explicit DotKernel(OpKernelConstruction* context) : types_(element_types(context)) {}
+
+  void run(OpKernelContext* context) {
+    const int count = types_.size();
+    for (int i = 0; i < count; ++i) {
+      require_same_shape("multiply", context->input(i).shape(), context->input(count + i).shape());
+    }
+    Tensor* products;
+    require(context->allocate_output(0, {count}, &products));
+    dot_lists(Tensors{context}, types_);
+  }
+
+ private:
+  std::vector<DType> types_;
+};
+
+class CastKernel {
+ public:
+  explicit CastKernel(OpKernelConstruction* context) : types_(cast_types(context)) {}
+
+  void run(OpKernelContext* context) {
+    for (int i = 0; i < context->num_inputs(); ++i) {
+      Tensor* result;
+      require(context->allocate_output(i, context->input(i).shape(), &result));
+    }
+    cast_lists(Tensors{context}, types_);
   }
 
  private:
@@ -142,6 +211,10 @@ REGISTER_KERNEL_BUILDER(Name("ShoalCommunicate").Device(tensorflow::DEVICE_CPU),
                         GuardedOpKernel<CommunicateKernel>);
 REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU),
                         GuardedOpKernel<BlendKernel>);
+REGISTER_KERNEL_BUILDER(Name("ShoalDot").Device(tensorflow::DEVICE_CPU),
+                        GuardedOpKernel<DotKernel>);
+REGISTER_KERNEL_BUILDER(Name("ShoalCast").Device(tensorflow::DEVICE_CPU),
+                        GuardedOpKernel<CastKernel>);
 
 }  // namespace
 }  // namespace shoal

@@ -21,6 +21,8 @@ using tensorflow::XlaOpKernelContext;
 
 constexpr char kCommunicateTarget[] = "shoal_communicate";
 constexpr char kBlendTarget[] = "shoal_blend";
+constexpr char kDotTarget[] = "shoal_dot";
+constexpr char kCastTarget[] = "shoal_cast";
 
 // An attribute of a custom call, in MLIR's syntax. The handler gets it as Bytes.
 using Bytes = ffi::Span<const int8_t>;
@@ -81,7 +83,9 @@ struct GuardedXlaOpKernel : Guarded<XlaOpKernel, Body> {
 class CommunicateCompiler {
  public:
   explicit CommunicateCompiler(OpKernelConstruction* context)
-      : communication_(context), types_(element_types(context)) {}
+      : communication_(context),
+        types_(element_types(context)),
+        overwrite_(attribute<bool>(context, "overwrite")) {}
 
   void run(XlaOpKernelContext* context) {
     const int count = types_.size();
@@ -90,10 +94,12 @@ class CommunicateCompiler {
       if (communication_.gathers()) {
         call.add_result(xla::ShapeUtil::PrependMajorDimension(communication_.group_size(),
                                                               call.add_operand(context->Input(i))));
-      } else if (communication_.has_results()) {
+      } else if (!communication_.has_results()) {
+        call.add_operand(context->Input(i));
+      } else if (overwrite_) {
         call.add_in_place(context->Input(i));
       } else {
-        call.add_operand(context->Input(i));
+        call.add_result(call.add_operand(context->Input(i)));
       }
     }
     call.add_operand(context->Input(count));
@@ -117,6 +123,7 @@ class CommunicateCompiler {
  private:
   Communication communication_;
   std::vector<DType> types_;
+  bool overwrite_;
 };
 
 class BlendCompiler {
@@ -127,7 +134,7 @@ class BlendCompiler {
     const int count = types_.size();
     CustomCall call(context);
     for (int i = 0; i < count; ++i) {
-      require_blendable(context->InputShape(i), context->InputShape(count + i));
+      require_same_shape("blend", context->InputShape(i), context->InputShape(count + i));
       call.add_operand(context->Input(i));
     }
     // Over y, because x is usually a variable's value, which XLA would have to copy first.
@@ -142,16 +149,63 @@ class BlendCompiler {
   std::vector<DType> types_;
 };
 
+class DotCompiler {
+ public:
+  explicit DotCompiler(OpKernelConstruction* context) : types_(element_types(context)) {}
+
+  void run(XlaOpKernelContext* context) {
+    const int count = types_.size();
+    CustomCall call(context);
+    for (int i = 0; i < count; ++i) {
+      require_same_shape("multiply", context->InputShape(i), context->InputShape(count + i));
+    }
+    for (int i = 0; i < 2 * count; ++i) call.add_operand(context->Input(i));
+    call.add_result(xla::ShapeUtil::MakeShape(xla::F64, {count}));
+    const xla::XlaOp results =
+        call.emit(kDotTarget, types_attribute(types_), /*has_side_effect=*/false);
+    context->SetOutput(0, xla::GetTupleElement(results, 0));
+  }
+
+ private:
+  std::vector<DType> types_;
+};
+
+class CastCompiler {
+ public:
+  explicit CastCompiler(OpKernelConstruction* context) : types_(cast_types(context)) {}
+
+  void run(XlaOpKernelContext* context) {
+    const int count = context->num_inputs();
+    CustomCall call(context);
+    for (int i = 0; i < count; ++i) {
+      call.add_result(xla::ShapeUtil::ChangeElementType(call.add_operand(context->Input(i)),
+                                                        context->output_xla_type(i)));
+    }
+    const xla::XlaOp results =
+        call.emit(kCastTarget, types_attribute(types_), /*has_side_effect=*/false);
+    for (int i = 0; i < count; ++i) context->SetOutput(i, xla::GetTupleElement(results, i));
+  }
+
+ private:
+  std::vector<DType> types_;
+};
+
 // Registered as plain kernels of XLA's compilation device. REGISTER_XLA_OP would miss a library
 // loaded after the process's first tf.function, because TensorFlow reads that registry only once.
 REGISTER_KERNEL_BUILDER(Name("ShoalCommunicate").Device(tensorflow::DEVICE_CPU_XLA_JIT),
                         GuardedXlaOpKernel<CommunicateCompiler>);
 REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU_XLA_JIT),
                         GuardedXlaOpKernel<BlendCompiler>);
+REGISTER_KERNEL_BUILDER(Name("ShoalDot").Device(tensorflow::DEVICE_CPU_XLA_JIT),
+                        GuardedXlaOpKernel<DotCompiler>);
+REGISTER_KERNEL_BUILDER(Name("ShoalCast").Device(tensorflow::DEVICE_CPU_XLA_JIT),
+                        GuardedXlaOpKernel<CastCompiler>);
 
 struct Arguments {
-  ffi::AnyBuffer operand(size_t i) const { return *operands.get<ffi::AnyBuffer>(i); }
-  double number(size_t i) const { return *static_cast<double*>(operand(i).untyped_data()); }
+  ffi::AnyBuffer buffer(size_t i) const { return *operands.get<ffi::AnyBuffer>(i); }
+  const void* operand(size_t i) const { return buffer(i).untyped_data(); }
+  size_t count(size_t i) const { return buffer(i).element_count(); }
+  double number(size_t i) const { return *static_cast<const double*>(operand(i)); }
   void* result(size_t i) const { return (*results.get<ffi::AnyBuffer>(i))->untyped_data(); }
 
   ffi::RemainingArgs operands;
@@ -171,25 +225,22 @@ ffi::Error run_communicate(ffi::RemainingArgs operands, ffi::RemainingRets resul
     std::memcpy(&communication, settings.begin(), sizeof communication);
     Collective call = communication.empty_call();
     for (size_t i = 0; i < types.size(); ++i) {
-      const ffi::AnyBuffer input = arguments.operand(i);
+      const ffi::AnyBuffer input = arguments.buffer(i);
       call.add(input.untyped_data(), communication.has_results() ? arguments.result(i) : nullptr,
                static_cast<DType>(types[i]), input.dimensions().begin(), input.dimensions().size());
     }
-    const ffi::AnyBuffer numbers = arguments.operand(types.size());
+    const ffi::AnyBuffer numbers = arguments.buffer(types.size());
     *static_cast<double*>(arguments.result(results.size() - 2)) = communication.run(
         call, static_cast<double*>(numbers.untyped_data()), numbers.element_count(), {});
   }));
 }
 
-ffi::Error run_blend(ffi::RemainingArgs operands, ffi::RemainingRets results, Bytes types) {
+template <auto kBody>
+ffi::Error run_local(ffi::RemainingArgs operands, ffi::RemainingRets results, Bytes codes) {
   return to_ffi(guarded([&] {
-    const Arguments call{operands, results};
-    const size_t count = types.size();
-    for (size_t i = 0; i < count; ++i) {
-      blend(static_cast<DType>(types[i]), call.result(i), call.number(2 * count),
-            call.operand(i).untyped_data(), call.number(2 * count + 1),
-            call.operand(count + i).untyped_data(), call.operand(i).element_count());
-    }
+    std::vector<DType> types;
+    for (int8_t code : codes) types.push_back(static_cast<DType>(code));
+    kBody(Arguments{operands, results}, types);
   }));
 }
 
@@ -197,9 +248,13 @@ auto bind_lists() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr
 
 XLA_FFI_DEFINE_HANDLER(kCommunicateHandler, run_communicate,
                        bind_lists().Attr<Bytes>("communication"));
-XLA_FFI_DEFINE_HANDLER(kBlendHandler, run_blend, bind_lists());
+XLA_FFI_DEFINE_HANDLER(kBlendHandler, run_local<blend_lists<Arguments>>, bind_lists());
+XLA_FFI_DEFINE_HANDLER(kDotHandler, run_local<dot_lists<Arguments>>, bind_lists());
+XLA_FFI_DEFINE_HANDLER(kCastHandler, run_local<cast_lists<Arguments>>, bind_lists());
 XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kCommunicateTarget, "Host", kCommunicateHandler);
 XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kBlendTarget, "Host", kBlendHandler);
+XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kDotTarget, "Host", kDotHandler);
+XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kCastTarget, "Host", kCastHandler);
 
 }  // namespace
 }  // namespace shoal

@@ -9,7 +9,6 @@
 namespace shoal {
 namespace {
 
-using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
 // A waiter spins, then offers its core to others, then sleeps. Waking a sleeper costs tens of
@@ -58,7 +57,9 @@ SharedMemory::SharedMemory(std::shared_ptr<Region> region, int rank)
 
 Limits SharedMemory::limits() const { return {kRingBytes, Region::kLaneDepth, kSegmentBytes}; }
 
-Traffic SharedMemory::sent() const { return {bytes_sent_, messages_sent_}; }
+Traffic SharedMemory::sent() const {
+  return {bytes_sent_, messages_sent_, Nanoseconds(nanoseconds_waited_)};
+}
 
 void SharedMemory::begin(const Signature& signature, const Cancelled& cancelled) {
   check_group();
@@ -74,8 +75,8 @@ std::byte* SharedMemory::reserve(size_t bytes) {
   const uint64_t position = next_position_ + (length > room ? room : 0);
   next_position_ = position + length;
   while (!in_use_.empty() && in_use_.front() + kRingBytes < next_position_) {
-    const auto& readers = envelope(offset_of(in_use_.front())).readers;
-    await(kNobody, [&] { return readers == 0; });
+    const Envelope& oldest = envelope(offset_of(in_use_.front()));
+    await(kNobody, oldest.signature.sequence, [&] { return oldest.readers == 0; });
     in_use_.pop_front();
   }
   in_use_.push_back(position);
@@ -95,7 +96,8 @@ Message SharedMemory::receive(int peer) {
   const uint64_t number = peers_[peer].received + 1;
   const auto& slot = region_->lane(peer, rank_).entries[number % Region::kLaneDepth];
   uint64_t entry;
-  await(peer, [&] { return (entry = slot) >> 32 == static_cast<uint32_t>(number); });
+  await(peer, signature_.sequence,
+        [&] { return (entry = slot) >> 32 == static_cast<uint32_t>(number); });
   Envelope& message = envelope(peers_[peer].current = static_cast<uint32_t>(entry));
   if (message.signature != signature_) {
     fail(describe_mismatch(rank_, signature_, peer, message.signature));
@@ -137,7 +139,8 @@ void SharedMemory::post(uint32_t offset, const std::vector<int>& peers, size_t b
     const uint64_t number = ++peers_[peer].sent;
     uint64_t& released = peers_[peer].known_released;
     if (released + Region::kLaneDepth < number) {
-      await(peer, [&] { return (released = lane.released) + Region::kLaneDepth >= number; });
+      await(peer, signature_.sequence,
+            [&] { return (released = lane.released) + Region::kLaneDepth >= number; });
     }
     lane.entries[number % Region::kLaneDepth] = number << 32 | offset;
     region_->wake(peer);
@@ -151,17 +154,33 @@ void SharedMemory::advance(int peer) {
   region_->wake(peer);
 }
 
-// `peer` is the rank that can make `ready` true, if that is known.
+// `peer` is the rank that can make `ready` true, if that is known, and it does so by the end of
+// collective `sequence`.
 template <class Ready>
-void SharedMemory::await(int peer, const Ready& ready) {
+void SharedMemory::await(int peer, uint64_t sequence, const Ready& ready) {
   if (ready()) return;
   const Clock::time_point start = Clock::now();
-  while (!crowded_ && Clock::now() - start < kSpin) {
+  const auto count = [&](Clock::time_point end) {
+    add(nanoseconds_waited_, Nanoseconds(end - start).count());
+  };
+  for (Clock::time_point now = start; !crowded_ && now - start < kSpin; now = Clock::now()) {
     for (int i = 0; i < 16; ++i) {
-      if (ready()) return;
+      if (ready()) return count(now);  // reading the clock again would delay the answer
       relax();
     }
   }
+  try {
+    await_slowly(peer, sequence, ready, start);
+  } catch (...) {
+    count(Clock::now());
+    throw;
+  }
+  count(Clock::now());
+}
+
+template <class Ready>
+void SharedMemory::await_slowly(int peer, uint64_t sequence, const Ready& ready,
+                                Clock::time_point start) {
   while (Clock::now() - start < kYield) {
     sched_yield();
     if (ready()) return;
@@ -169,10 +188,18 @@ void SharedMemory::await(int peer, const Ready& ready) {
   for (double waited = 0, next_report = kReportSeconds;;) {
     // Read first, because what the peer did before it exited still counts.
     const bool exited = peer != kNobody && region_->has_exited(peer);
+    const bool left = has_left(peer, sequence);
     if (ready()) return;
     check_group();
     check_members();
     if (exited) fail_exited(peer);
+    if (left) {
+      fail(concat("ranks disagree on collective ", sequence, ": rank ", rank_, " is in ",
+                  describe(signature_), ", but ",
+                  peer == kNobody ? "the others" : concat("rank ", peer),
+                  " went on without it. Every rank must call the same collectives in the same "
+                  "order, and mix at the same step."));
+    }
     if (*cancelled_ && (*cancelled_)()) {
       fail(concat("rank ", rank_, " was interrupted in ", describe(signature_)));
     }
@@ -190,6 +217,16 @@ void SharedMemory::await(int peer, const Ready& ready) {
     // Capped, so that the time a whole job spends suspended does not count as a peer's silence.
     waited += std::min(Seconds(Clock::now() - before).count(), 2 * kNapSeconds);
   }
+}
+
+// Where only neighbours talk, a rank that disagrees can finish without hearing from this one.
+bool SharedMemory::has_left(int peer, uint64_t sequence) const {
+  for (int other = 0; other < size(); ++other) {
+    if (other == rank_ || (peer != kNobody && other != peer)) continue;
+    const auto theirs = region_->announced(other);
+    if (!theirs || theirs->sequence <= sequence) return false;
+  }
+  return true;
 }
 
 void SharedMemory::check_group() const {

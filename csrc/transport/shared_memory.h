@@ -42,7 +42,10 @@ class SharedMemory final : public Transport {
   void post(uint32_t offset, const std::vector<int>& peers, size_t bytes);
   void advance(int peer);
   template <class Ready>
-  void await(int peer, const Ready& ready);
+  void await(int peer, uint64_t sequence, const Ready& ready);
+  template <class Ready>
+  void await_slowly(int peer, uint64_t sequence, const Ready& ready, Clock::time_point start);
+  bool has_left(int peer, uint64_t sequence) const;
   void check_group() const;
   void check_members();
   std::string describe_stall(int peer, double seconds) const;
@@ -61,6 +64,7 @@ class SharedMemory final : public Transport {
   const Cancelled* cancelled_ = nullptr;
   std::atomic<uint64_t> bytes_sent_ = 0;
   std::atomic<uint64_t> messages_sent_ = 0;
+  std::atomic<uint64_t> nanoseconds_waited_ = 0;
 };
 
 }  // namespace shoal

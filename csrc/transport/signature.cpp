@@ -6,10 +6,12 @@ std::string describe(const Signature& signature) {
   std::string text(name(signature.kind));
   if (signature.kind == Kind::kAllReduce) text += concat("(", name(signature.op), ")");
   if (signature.kind == Kind::kBroadcast) text += concat("(root=", signature.root, ")");
+  if (gossips(signature.kind)) text += concat("(phase=", signature.root, ")");
   if (signature.buffers > 0) {
     text += concat(" of ", signature.elements, " ", name(signature.dtype), " elements");
   }
   if (signature.buffers > 1) text += concat(" in ", signature.buffers, " arrays");
+  if (signature.wire != Wire::kUnchanged) text += concat(" sent as ", name(signature.wire));
   return text;
 }
 

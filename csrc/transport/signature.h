@@ -7,14 +7,23 @@
 
 namespace shoal {
 
-enum class Kind : uint8_t { kAllReduce, kBroadcast, kAllGather, kBarrier };
-inline constexpr std::string_view kKindNames[] = {"all_reduce", "broadcast", "all_gather",
-                                                  "barrier"};
+enum class Kind : uint8_t { kAllReduce, kBroadcast, kAllGather, kBarrier, kMix, kPush, kExchange };
+inline constexpr std::string_view kKindNames[] = {
+    "all_reduce", "broadcast", "all_gather", "barrier", "mix", "push", "exchange"};
 
 inline std::string_view name(Kind kind) { return kKindNames[static_cast<size_t>(kind)]; }
 inline Kind parse_kind(std::string_view text) {
   return parse<Kind>(kKindNames, text, "collective");
 }
+
+inline bool gossips(Kind kind) { return kind == Kind::kMix || kind == Kind::kPush; }
+
+// The type that floating-point data travels in.
+enum class Wire : uint8_t { kUnchanged, kFloat16, kBFloat16 };
+inline constexpr std::string_view kWireNames[] = {"unchanged", "float16", "bfloat16"};
+
+inline std::string_view name(Wire wire) { return kWireNames[static_cast<size_t>(wire)]; }
+inline Wire parse_wire(std::string_view text) { return parse<Wire>(kWireNames, text, "wire"); }
 
 // What a rank believes the current collective to be. Every message carries one, so ranks that
 // disagree get an error and never each other's data.
@@ -25,11 +34,11 @@ struct Signature {
   uint64_t topology;  // a hash of the schedules in use
   uint32_t group;
   uint32_t buffers;
-  int32_t root;
+  int32_t root;  // or the phase of a gossip graph
   Kind kind;
   ReduceOp op;
   DType dtype;  // of the first buffer
-  uint8_t unused;
+  Wire wire;
 
   bool operator!=(const Signature& other) const {
     return std::memcmp(this, &other, sizeof *this) != 0;

@@ -1,12 +1,16 @@
 // How the executor moves bytes. Messages from one rank to another arrive in the order sent.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <vector>
 
 #include "transport/signature.h"
 
 namespace shoal {
+
+using Clock = std::chrono::steady_clock;
+using Nanoseconds = std::chrono::nanoseconds;
 
 // Asked now and then during a long wait. Returning true ends the wait, and the group with it.
 using Cancelled = std::function<bool()>;
@@ -28,6 +32,11 @@ inline constexpr size_t kMessageOverhead = 128;  // staging bytes beyond a messa
 struct Traffic {
   uint64_t bytes = 0;
   uint64_t messages = 0;
+  Nanoseconds waiting{};  // for other ranks
+
+  Traffic operator-(const Traffic& earlier) const {
+    return {bytes - earlier.bytes, messages - earlier.messages, waiting - earlier.waiting};
+  }
 };
 
 // Used by one thread at a time, apart from abort(). Any wait throws Error once the group has

@@ -1,1 +1,1 @@
-"""Routes for collectives."""
+"""Routes for collectives, and graphs for gossip."""

@@ -13,22 +13,32 @@ import numpy as np
 
 from shoal.autograph import unconverted
 from shoal.comm.group import Group, world
+from shoal.comm.values import has_tensors, unpack
 from shoal.errors import ConfigError
 from shoal.native import native
+
+_UNWEIGHTED = (1.0, 1.0)  # a weight, and the result's share of the output
 
 
 @unconverted
 def all_reduce(
-    x: Any, op: str = "sum", out: Any = None, group: Group | None = None, *, weight: Any = 1.0
+    x: Any,
+    op: str = "sum",
+    out: Any = None,
+    group: Group | None = None,
+    *,
+    weight: Any = 1.0,
+    wire: str | None = None,
 ) -> Any:
     """Reduce `x` over all ranks, each of which gets the same bits.
 
     `op` is sum, mean, min, max or prod. `out` takes the result of an array, and may be `x`.
     A mean counts this rank's `x` `weight` times: 0 leaves it out, and if all do, the mean is 0.
+    With `wire="float16"` or `"bfloat16"`, the floats of a sum or a mean travel in that type.
     """
-    if type(x) is np.ndarray and type(weight) is float:  # the path that small arrays are timed on
-        return (group or world()).handle.run("all_reduce", x, out, op, 0, weight)
-    return _run("all_reduce", x, out, group, op, weight=weight)
+    if type(x) is np.ndarray and type(weight) is float and wire is None:
+        return (group or world()).handle.all_reduce(x, out, op, weight)  # small arrays' fast path
+    return _run("all_reduce", x, out, group, (weight, 1), op, wire=wire)
 
 
 @unconverted
@@ -44,6 +54,42 @@ def all_gather(x: Any, out: Any = None, group: Group | None = None) -> Any:
 
 
 @unconverted
+def mix(
+    x: Any,
+    step: Any,
+    push: bool = False,
+    out: Any = None,
+    group: Group | None = None,
+    *,
+    wire: str | None = None,
+) -> Any:
+    """One round of gossip: a weighted mean of `x` over this rank and its neighbours at `step`.
+
+    It keeps the mean over ranks. With `push`, each rank splits its `x` equally between itself and
+    those that it sends to, which keeps the sum on any graph.
+    """
+    return _run("push" if push else "mix", x, out, group, (step,), wire=wire)
+
+
+@unconverted
+def exchange(
+    x: Any,
+    to: Any,
+    source: Any,
+    out: Any = None,
+    group: Group | None = None,
+    *,
+    wire: str | None = None,
+) -> Any:
+    """Send `x` to the rank `to`, and return the `x` of the rank `source`.
+
+    Every rank calls it, with peers that match. To send nothing, give -1 or this rank. A `source` of
+    -1 gives zeros, and this rank gives its own `x`.
+    """
+    return _run("exchange", x, out, group, (to, source), wire=wire)
+
+
+@unconverted
 def barrier(group: Group | None = None) -> Any:
     """Wait for every rank. While a graph is being built, return the op that does."""
     group = group or world()
@@ -52,7 +98,7 @@ def barrier(group: Group | None = None) -> Any:
         from shoal import ops
 
         return ops.collective(group, "barrier", [])[1].op
-    group.handle.run("barrier", [], None, "sum", 0, 1.0)
+    group.handle.run("barrier", [], None, "sum", 0, _UNWEIGHTED, None)
     return None
 
 
@@ -67,36 +113,25 @@ class Pending:
 
 
 def start_all_reduce(
-    x: Any, op: str = "sum", out: Any = None, group: Group | None = None, *, weight: float = 1.0
+    x: Any,
+    op: str = "sum",
+    out: Any = None,
+    group: Group | None = None,
+    *,
+    weight: float = 1.0,
+    wire: str | None = None,
 ) -> Pending:
     """Start `all_reduce` on an array or a list of arrays, and return at once.
 
     `.wait()` gives the result; leave `x` and `out` alone until then. It takes its place in the
     group's order now, so later collectives run after it.
     """
-    values, rebuild = _unpack(x)
-    outs = None if out is None else _unpack(out)[0]
+    values, rebuild = unpack(x)
+    outs = None if out is None else unpack(out)[0]
     arrays = [np.asarray(value) for value in values]
     handle = (group or world()).handle
-    return Pending(native.Pending(handle, "all_reduce", arrays, outs, op, 0, weight), rebuild)
-
-
-@unconverted
-def blend(x: Any, y: Any, a: Any, b: Any) -> Any:
-    """`a * x + b * y` in one pass, on this worker alone. An array `x` is overwritten with it."""
-    xs, rebuild = _unpack(x)
-    ys, _ = _unpack(y)
-    if _gaps(x) != _gaps(y):
-        raise ConfigError("cannot blend lists of different lengths, or with None in other places")
-    if _has_tensors([*xs, *ys]):
-        from shoal import ops
-
-        return rebuild(ops.blend(xs, ys, a, b))
-    for target, other in zip(xs, ys, strict=True):
-        if not isinstance(target, np.ndarray):
-            raise ConfigError(f"cannot blend into a {type(target).__name__}: pass an array")
-        native.blend(target, np.asarray(other), a, b)
-    return x
+    started = native.Pending(handle, "all_reduce", arrays, outs, op, 0, (weight, 1), wire)
+    return Pending(started, rebuild)
 
 
 def _run(
@@ -104,48 +139,26 @@ def _run(
     x: Any,
     out: Any,
     group: Group | None,
+    numbers: Sequence[Any] = _UNWEIGHTED,
     op: str = "sum",
     root: int = 0,
-    weight: Any = 1.0,
+    wire: str | None = None,
 ) -> Any:
+    """`numbers` may be tensors. csrc/collectives/collective.h says what they mean."""
     group = group or world()
     group.plan(kind, root)
-    values, rebuild = _unpack(x)
-    if _has_tensors([*values, weight]):
+    values, rebuild = unpack(x)
+    if has_tensors([*values, *numbers]):
         if out is not None:
             raise ConfigError("out= is for NumPy arrays: a tensor cannot be overwritten")
         from shoal import ops
 
-        return rebuild(ops.collective(group, kind, values, op, root, weight)[0])
-    outs = None if out is None else _unpack(out)[0]
-    results = group.handle.run(kind, [np.asarray(v) for v in values], outs, op, root, float(weight))
+        target = group.handle.id
+        return rebuild(ops.communicate(group, target, kind, values, numbers, op, root, wire)[0])
+    outs = None if out is None else unpack(out)[0]
+    arrays = [np.asarray(value) for value in values]
+    results = group.handle.run(kind, arrays, outs, op, root, list(map(float, numbers)), wire)
     if out is None:  # a number gives a number
         pairs = zip(values, results, strict=True)
         results = [result[()] if np.isscalar(value) else result for value, result in pairs]
     return rebuild(results)
-
-
-def _unpack(x: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    """The values in `x`, and a function that puts results in their places."""
-    if not isinstance(x, list | tuple):
-        return [x], operator.itemgetter(0)
-
-    def rebuild(results: Sequence[Any]) -> Any:
-        remaining = iter(results)
-        filled = [None if value is None else next(remaining) for value in x]
-        return tuple(filled) if isinstance(x, tuple) else filled
-
-    return [value for value in x if value is not None], rebuild
-
-
-def _gaps(x: Any) -> list[bool]:
-    return [value is None for value in x] if isinstance(x, list | tuple) else [False]
-
-
-def _has_tensors(values: Sequence[Any]) -> bool:
-    tf = sys.modules.get("tensorflow")
-    return tf is not None and any(
-        # A Keras variable is no tensor to is_tensor, but converts itself to one.
-        not isinstance(v, np.ndarray) and (tf.is_tensor(v) or hasattr(v, "__tf_tensor__"))
-        for v in values
-    )

@@ -15,6 +15,7 @@ class Source(NamedTuple):
     place: Literal["peer", "input", "output", "scratch"]
     number: int
     form: Form
+    share: float = 1
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Plan:
     most_messages: int
     most_to_one_peer: int
     stages: list[list[Action]]
+    divisor: float = 0
 
 
 @dataclass
@@ -89,6 +91,7 @@ class _Builder:
 
     def __init__(self, schedule: Schedule, rank: int, stages: int) -> None:
         self.rank = rank
+        self.reduces = not schedule.owners
         self.stages: list[dict[int, Action]] = [{} for _ in range(stages)]
         self.slots: dict[int, int] = {}
         self.latest: dict[int, Action] = {}  # the action that made each chunk's current value
@@ -120,7 +123,7 @@ class _Builder:
         action = self.latest.get(chunk)
         if action is None:
             return Source("input", 0, "raw")
-        if action.to_output:
+        if action.to_output and not self.reduces:
             return Source("output", 0, "result")
         action.to_scratch = self.slots.setdefault(chunk, len(self.slots))
-        return Source("scratch", action.to_scratch, action.form)
+        return Source("output" if action.to_output else "scratch", action.to_scratch, action.form)

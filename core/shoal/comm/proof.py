@@ -57,7 +57,7 @@ class _State:
         for rank, value in enumerate(values):
             if missing := self.everyone & ~value.ranks:
                 raise PluginError(
-                    f"rank {rank} ends without the data of {_name(missing)} in chunk {chunk}"
+                    f"rank {rank} ends without the data of {name_ranks(missing)} in chunk {chunk}"
                 )
             if value != values[0]:
                 raise PluginError(
@@ -94,7 +94,7 @@ class _State:
             for holder in holders:
                 if twice := ranks & values[holder].ranks:
                     raise PluginError(
-                        f"rank {rank} adds the data of {_name(twice)} to chunk {chunk} twice"
+                        f"rank {rank} adds the data of {name_ranks(twice)} to chunk {chunk} twice"
                     )
                 ranks |= values[holder].ranks
             terms = tuple(values[holder].expression for holder in holders)
@@ -109,6 +109,6 @@ class _State:
         return "raw" if symbol.expression < self.size else "partial"
 
 
-def _name(bits: int) -> str:
+def name_ranks(bits: int) -> str:
     ranks = [str(rank) for rank in range(bits.bit_length()) if bits >> rank & 1]
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks[:8])}{', ...' * (len(ranks) > 8)}"

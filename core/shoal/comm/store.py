@@ -21,5 +21,5 @@ class Store:
         file = native.Store.create_file(group.size, nbytes) if group.rank == 0 else None
         path = gather_objects(file and file.path, group)[0]
         file = file or native.SharedFile(path)
-        self._handle = native.Store(self.id, file, group.rank, group.size, nbytes)
-        group.handle.run("barrier", [], None, "sum", 0, 1.0)  # the path dies with rank 0
+        self._handle = native.Store(self.id, file, group.handle, nbytes)
+        group.handle.all_reduce([], None, "sum", 1.0)  # the path dies with rank 0

@@ -25,6 +25,9 @@ class Copy(NamedTuple):
 Round = Iterable[Add | Copy]
 Rounds = Iterable[Round]
 
+Edges = Iterable[tuple[int, int]]  # (source, destination)
+Graphs = Iterable[Edges]
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -35,6 +38,15 @@ class Cluster:
     @property
     def size(self) -> int:
         return len(self.hosts)
+
+    @property
+    def leaders(self) -> list[int]:
+        """The lowest rank of each host."""
+        return [self.hosts.index(host) for host in dict.fromkeys(self.hosts)]
+
+    def under_leaders(self, parents: Mapping[int, int]) -> list[int]:
+        """A tree in which leaders have these parents, and other ranks have their host's leader."""
+        return [parents.get(rank, self.hosts.index(host)) for rank, host in enumerate(self.hosts)]
 
 
 class Topology(ABC):
@@ -51,3 +63,10 @@ class Topology(ABC):
     def routes(self, cluster: Cluster) -> Mapping[int, Rounds]:
         """The rounds to use from each number of bytes up. Override this to choose by size."""
         return {0: self.rounds(cluster)}
+
+    def graphs(self, cluster: Cluster) -> Graphs | None:
+        """Yield the gossip graph of each step in a period, as (source, destination) pairs.
+
+        Without this, ranks gossip in both directions along the links of the last route.
+        """
+        return None
