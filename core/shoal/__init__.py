@@ -31,8 +31,18 @@ from shoal.errors import (
 from shoal.launch.reports import watch_exits as _watch_exits
 from shoal.plugins import create
 from shoal.sync.algorithm import Algorithm, Switch, Tensors
-from shoal.sync.api import alone, average, averaged, broadcast_variables, distribute, flush
+from shoal.sync.api import (
+    algorithm_state,
+    alone,
+    average,
+    averaged,
+    broadcast_variables,
+    distribute,
+    flush,
+    restore_algorithm_state,
+)
 from shoal.sync.batch import examples
+from shoal.sync.state import PerWorker, Replicated
 from shoal.train.model import Model
 
 __all__ = [
@@ -50,13 +60,16 @@ __all__ = [
     "Group",
     "InstallationError",
     "Model",
+    "PerWorker",
     "PluginError",
+    "Replicated",
     "Rounds",
     "ShoalError",
     "Split",
     "Switch",
     "Tensors",
     "Topology",
+    "algorithm_state",
     "all_gather",
     "all_reduce",
     "alone",
@@ -78,6 +91,7 @@ __all__ = [
     "local_size",
     "mix",
     "rank",
+    "restore_algorithm_state",
     "set_topology",
     "size",
     "span",
