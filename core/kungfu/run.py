@@ -28,15 +28,19 @@ from shoal.cli import run_command, run_job
 from shoal.errors import ConfigError, WorkerError, suggest
 from shoal.launch.job import Job
 
-# On one host, the strategies that arrange hosts' leaders are all a star.
 STRATEGIES = {
-    "AUTO": "auto",
-    "RING": "ring",
-    "CLIQUE": "clique",
-    "BINARY_TREE": "binary_tree",
-    **dict.fromkeys(
-        ("STAR", "TREE", "MULTI_STAR", "BINARY_TREE_STAR", "MULTI_BINARY_TREE_STAR"), "star"
-    ),
+    name: name.lower()
+    for name in (
+        "AUTO",
+        "BINARY_TREE",
+        "BINARY_TREE_STAR",
+        "CLIQUE",
+        "MULTI_BINARY_TREE_STAR",
+        "MULTI_STAR",
+        "RING",
+        "STAR",
+        "TREE",
+    )
 }
 _USED = {
     "np",

@@ -45,6 +45,7 @@ class Group {
   int rank() const { return transport_->rank(); }
   int size() const { return transport_->size(); }
   Traffic sent() const;  // counting what this rank has fetched from the group's stores
+  uint64_t bytes_sent_to(int peer) const { return transport_->bytes_sent_to(peer); }
   const std::shared_ptr<Meter>& meter() const { return meter_; }
 
   // Takes effect after the collectives that have already started.

@@ -286,6 +286,13 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)
       .def_property_readonly("bytes_sent", [](const Group& group) { return group.sent().bytes; })
+      .def_property_readonly("bytes_sent_to",
+                             [](const Group& group) {
+                               std::vector<uint64_t> bytes;
+                               for (int peer = 0; peer < group.size(); ++peer)
+                                 bytes.push_back(group.bytes_sent_to(peer));
+                               return bytes;
+                             })
       .def_property_readonly("messages_sent",
                              [](const Group& group) { return group.sent().messages; })
       .def_property_readonly("seconds_waiting",

@@ -20,7 +20,7 @@ namespace {
 
 template <class T = size_t>
 T next() {
-  long long value = 0;
+  std::conditional_t<std::is_floating_point_v<T>, T, long long> value = 0;
   CHECK(std::cin >> value);
   return static_cast<T>(value);
 }
@@ -32,7 +32,7 @@ auto next_list(const Read& read) {
   return list;
 }
 
-Source next_source() { return {next<Place>(), next<int>(), next<Form>()}; }
+Source next_source() { return {next<Place>(), next<int>(), next<Form>(), next<double>()}; }
 
 Action next_action() {
   return {next(),      next_list(next_source), next<Form>(), next<bool>(),
@@ -40,7 +40,8 @@ Action next_action() {
 }
 
 Plan next_plan() {
-  return {next(), next(), next(), next(), next_list([] { return next_list(next_action); })};
+  return {next(),        next(), next(), next(), next_list([] { return next_list(next_action); }),
+          next<double>()};
 }
 
 // Its broadcast is from the last rank.
@@ -50,6 +51,8 @@ Topology next_topology(int size) {
     const size_t least_bytes = next();
     topology.routes[least_bytes] = {next_plan(), next_plan(), {{size - 1, next_plan()}}};
   }
+  topology.mix.phases = next_list(next_plan);
+  topology.push.phases = next_list(next_plan);
   return topology;
 }
 
@@ -137,6 +140,52 @@ void test_collectives(Group& group, size_t length) {
   }
 }
 
+// The values are small enough for a wire to carry them and their sums exactly.
+void test_conversions(Group& group, size_t length) {
+  const int rank = group.rank(), size = group.size();
+  std::vector<float> own(length), sum(length), received(length);
+  for (size_t i = 0; i < length; ++i) own[i] = i % 7 + 2 * rank;
+  std::vector<double> pulled(own.begin(), own.end());
+
+  Collective summing{Kind::kAllReduce, ReduceOp::kSum, 0, 1, 0, {}, Wire::kBFloat16};
+  add(summing, own, sum, DType::kFloat32);
+  group.run(summing);
+  Collective pulling{Kind::kAllReduce, ReduceOp::kMean, 0, 1, 0, {}};
+  pulling.share = 0.5;
+  add(pulling, pulled, pulled, DType::kFloat64);
+  group.run(pulling);
+  const int source = (rank + size - 1) % size;
+  Collective passing{Kind::kExchange,   ReduceOp::kSum, 0, 1, 0, {}, Wire::kFloat16, 0,
+                     (rank + 1) % size, source};
+  add(passing, own, received, DType::kFloat32);
+  group.run(passing);
+
+  for (size_t i = 0; i < length; ++i) {
+    const float middle = i % 7 + size - 1;
+    CHECK(sum[i] == middle * size && pulled[i] == (own[i] + middle) / 2);
+    CHECK(received[i] == i % 7 + 2 * source);
+  }
+}
+
+// Gossip keeps the sum over ranks, and moves rank 0's zeros towards the others' values.
+void test_gossip(Group& group, size_t length) {
+  const int size = group.size();
+  for (Kind kind : {Kind::kMix, Kind::kPush}) {
+    for (Wire wire : {Wire::kUnchanged, Wire::kFloat16}) {
+      std::vector<float> data(length, group.rank());
+      Collective call{kind, ReduceOp::kSum, 0, 1, 0, {}, wire};
+      add(call, data, data, DType::kFloat32);
+      for (; call.step < 3; ++call.step) group.run(call);
+      for (float value : data) CHECK(value == data[0] && (value > 0 || size == 1));
+      std::vector<float> total(data.begin(), data.begin() + (length > 0));
+      Collective summing{Kind::kAllReduce, ReduceOp::kSum, 0, 1, 0, {}};
+      add(summing, total, total, DType::kFloat32);
+      group.run(summing);
+      for (float value : total) CHECK(std::abs(value - size * (size - 1) / 2) < 0.05);
+    }
+  }
+}
+
 void test_mismatch(Group& group) {
   std::vector<float> data(1000 + (group.rank() == 1));
   Collective call{Kind::kAllReduce, ReduceOp::kSum, 0, 1, 0, {}};
@@ -159,6 +208,10 @@ void test_topology() {
     Group group(0, std::make_unique<SharedMemory>(region, rank));
     group.set_topology(topologies[rank]);
     for (size_t length : {0, 1, 17, 1000, 65537, 700001}) test_collectives(group, length);
+    for (size_t length : {0, 17, 300001}) {
+      test_conversions(group, length);
+      test_gossip(group, length);
+    }
     if (size > 1) test_mismatch(group);
   });
 }
@@ -169,20 +222,24 @@ void test_store() {
   const auto file = Store::create_file(kSize, kBytes);
   std::atomic<int> ready = 0;
   on_every_rank(kSize, [&](int rank) {
-    Store store(file, rank, kSize, kBytes);
+    const auto meter = std::make_shared<Meter>(rank);
+    Store store(file, rank, kSize, kBytes, meter);
     std::vector<float> own(kLength), fetched(kLength), newest(kSize);
     Collective call;
     add(call, own, fetched, DType::kFloat32);
-    store.publish(call);
+    store.publish(call, 0);
     for (++ready; ready < kSize;) std::this_thread::yield();
     for (int version = 1; version < 2000; ++version) {
       const int peer = version % kSize;
-      store.fetch(call, peer, 0, 1);
+      const int64_t number = store.fetch(call, peer, 0, 1);
+      CHECK(number == fetched[0]);
       CHECK(fetched == std::vector<float>(kLength, fetched[0]) && fetched[0] >= newest[peer]);
       newest[peer] = fetched[0];
       own.assign(kLength, version);
-      store.publish(call);
+      store.publish(call, version);
     }
+    CHECK(meter->fetched().messages > 0 &&
+          meter->fetched().bytes == meter->fetched().messages * kBytes);
   });
 }
 

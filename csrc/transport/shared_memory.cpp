@@ -144,6 +144,7 @@ void SharedMemory::post(uint32_t offset, const std::vector<int>& peers, size_t b
     }
     lane.entries[number % Region::kLaneDepth] = number << 32 | offset;
     region_->wake(peer);
+    add(peers_[peer].bytes_sent, bytes);
   }
   add(bytes_sent_, bytes * peers.size());
   add(messages_sent_, peers.size());

@@ -19,6 +19,7 @@ class SharedMemory final : public Transport {
   int size() const override { return region_->settings().size; }
   Limits limits() const override;
   Traffic sent() const override;
+  uint64_t bytes_sent_to(int peer) const override { return peers_[peer].bytes_sent; }
   void begin(const Signature& signature, const Cancelled& cancelled) override;
   std::byte* reserve(size_t bytes) override;
   void send(const std::vector<int>& peers, double weight) override;
@@ -31,6 +32,7 @@ class SharedMemory final : public Transport {
   struct Peer {
     uint64_t sent = 0;
     uint64_t known_released = 0;  // of those sent; a lower bound that saves reading the lane
+    std::atomic<uint64_t> bytes_sent = 0;
     uint64_t received = 0;
     uint32_t current = 0;  // the offset of the message that receive() last returned
   };

@@ -39,8 +39,8 @@ struct Traffic {
   }
 };
 
-// Used by one thread at a time, apart from abort(). Any wait throws Error once the group has
-// failed.
+// Used by one thread at a time, apart from abort() and the counts. Any wait throws Error once the
+// group has failed.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -49,6 +49,7 @@ class Transport {
   virtual int size() const = 0;
   virtual Limits limits() const = 0;
   virtual Traffic sent() const = 0;
+  virtual uint64_t bytes_sent_to(int peer) const = 0;
 
   // Opens a collective. Its messages carry `signature`, and receive() accepts no other.
   // `cancelled` must outlive the collective.

@@ -9,7 +9,7 @@ import pytest
 
 import shoal
 from shoal import plugins
-from shoal.comm.group import prove_routes
+from shoal.comm.group import prove_gossip, prove_routes
 from shoal.comm.lowering import lower
 from shoal.comm.schedule import all_gather_schedule, broadcast_schedule
 from support.commands import ROOT, succeed
@@ -24,6 +24,8 @@ def numbers(value):
     """As native_tests.cpp reads them: fields in order, and a list after its length."""
     if isinstance(value, str):
         return [CODES[value]]
+    if isinstance(value, float):
+        return [value]
     if isinstance(value, int):
         return [int(value)]
     parts = value if isinstance(value, list | tuple) else vars(value).values()
@@ -39,13 +41,17 @@ def topologies(sizes):
         )
         return [lower(schedule, rank) for schedule in (all_reduce, *derived)]
 
+    def of_rank(routes, gossip, rank):
+        mixes = [gossip.plans(rank, push) for push in (False, True)]
+        return [(least, *plans(s, rank)) for least, s in routes.items()], *mixes
+
     found = []
     for name in plugins.names("topology"):
+        topology = shoal.create("topology", name)
         for size in sizes:
-            routes = prove_routes(shoal.create("topology", name), size).items()
-            found.append(
-                (size, *([(least, *plans(s, r)) for least, s in routes] for r in range(size)))
-            )
+            proved = prove_routes(topology, size), prove_gossip(topology, size)
+            case = (size, *(of_rank(*proved, rank) for rank in range(size)))
+            found += [case] * (case not in found)  # many topologies are alike on one host
     return found
 
 

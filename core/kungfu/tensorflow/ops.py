@@ -7,6 +7,14 @@ import tensorflow as tf
 
 import shoal
 from kungfu.python import current_cluster_size, current_local_rank, current_rank, run_barrier
+from kungfu.tensorflow.monitoring import (
+    counter,
+    egress_rates,
+    exponential_moving_average,
+    global_noise_scale,
+    monitored_all_reduce,
+)
+from shoal.comm import trees
 
 __all__ = [
     "all_gather",
@@ -15,15 +23,21 @@ __all__ = [
     "broadcast",
     "cluster_size",
     "consensus",
+    "counter",
     "current_cluster_size",
     "current_local_rank",
     "current_rank",
     "defuse",
+    "egress_rates",
+    "exponential_moving_average",
     "fuse",
+    "global_noise_scale",
     "group_all_reduce",
+    "monitored_all_reduce",
     "peer_info",
     "rank",
     "run_barrier",
+    "set_tree",
 ]
 
 barrier = shoal.barrier
@@ -49,6 +63,18 @@ def consensus(t: Any) -> Any:
     """Whether `t` is equal on all workers."""
     everyone = all_gather(t)
     return tf.reduce_all(tf.equal(everyone, everyone[0]))
+
+
+def set_tree(tree: Any) -> Any:
+    """`tree[i]` is the parent of rank `i`, and the root is its own. The result is true."""
+    if tf.executing_eagerly():
+        trees.set_tree(tree)
+        return tf.constant(True)
+    # The barriers give the call into Python a place in the order of the graph's collectives.
+    with tf.control_dependencies([barrier()]):
+        switched = tf.numpy_function(trees.set_tree, [tree], [])
+    with tf.control_dependencies([switched]), tf.control_dependencies([barrier()]):
+        return tf.constant(True)
 
 
 def rank() -> Any:

@@ -71,6 +71,11 @@ class Group:
         return self.handle.bytes_sent
 
     @property
+    def bytes_sent_to(self) -> list[int]:
+        """The payload of this rank's collectives so far, by receiver."""
+        return self.handle.bytes_sent_to
+
+    @property
     def messages_sent(self) -> int:
         return self.handle.messages_sent
 

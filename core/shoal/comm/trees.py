@@ -5,10 +5,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
+import numpy as np
+
 from shoal.comm.gossip import Gossip, search
+from shoal.comm.group import set_topology
+from shoal.comm.objects import gather_objects
 from shoal.comm.proof import name_ranks
 from shoal.comm.topology import Add, Cluster, Copy, Graphs, Rounds, Topology
-from shoal.errors import PluginError
+from shoal.errors import ConfigError, PluginError
 
 # Each rank's parent, with a rank listed after its parent. The root is its own.
 _Tree = Mapping[int, int]
@@ -21,6 +25,20 @@ def tree_rounds(*trees: Sequence[int]) -> Rounds:
     """
     checked = list(map(_checked, trees))
     return _up_and_down(checked, checked)
+
+
+def set_tree(parents: Sequence[int]) -> None:
+    """Route later collectives by a tree. It is a collective, in which all ranks give that tree."""
+    trees = gather_objects(np.asarray(parents).tolist())
+    for rank, tree in enumerate(trees):
+        if tree != trees[0]:
+            raise ConfigError(
+                f"ranks disagree on the tree: rank 0 gave {trees[0]}, but rank {rank} gave {tree}"
+            )
+    try:
+        set_topology("tree", parents=trees[0])
+    except PluginError as error:  # the fault is the caller's
+        raise ConfigError(str(error)) from None
 
 
 class GraphTopology(Topology):
