@@ -10,6 +10,7 @@ import pytest
 
 import shoal
 from shoal import plugins
+from shoal.comm.group import prove_routes
 from shoal.native import native
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -41,18 +42,26 @@ def default_topology(workers):
 
 @pytest.mark.parametrize("size", range(1, 9))
 def test_every_topology_runs_every_collective_at_every_length(workers, own_workers, size):
-    def check(topology):
-        shoal.set_topology(topology)
-        rank = shoal.rank()
+    def check(topologies):
+        cases = []
         for length in LENGTHS:
-            whole, real = everyone(length, "int32"), everyone(length)
+            real = everyone(length)
+            halves = real.astype(np.float16)
+            cases.append(
+                (everyone(length, "int32"), real, halves, halves.astype(np.float64).mean(0))
+            )
+        for topology in topologies:
+            shoal.set_topology(topology)
+            check_cases(cases)
+
+    def check_cases(cases):
+        rank = shoal.rank()
+        for length, (whole, real, halves, exact) in zip(LENGTHS, cases, strict=True):
             assert (shoal.all_reduce(whole[rank]) == whole.sum(0, np.int32)).all()
             mean = real[rank].copy()
             assert shoal.all_reduce(mean, "mean", out=mean) is mean
             np.testing.assert_allclose(mean, real.mean(0, np.float64), atol=1e-6)
             assert_same_on_all_ranks(mean)
-            halves = real.astype(np.float16)
-            exact = halves.astype(np.float64).mean(0)
             np.testing.assert_allclose(shoal.all_reduce(halves[rank], "mean"), exact, 2**-10, 1e-6)
             root = length % size
             assert (shoal.broadcast(whole[rank], root) == whole[root]).all()
@@ -60,8 +69,9 @@ def test_every_topology_runs_every_collective_at_every_length(workers, own_worke
             shoal.barrier()
 
     pool = workers(size) if size in (2, 3) else own_workers(size)
-    for topology in plugins.names("topology"):
-        pool.run(check, topology)
+    names = plugins.names("topology")
+    by_route = {repr(prove_routes(shoal.create("topology", name), size)): name for name in names}
+    pool.run(check, list(by_route.values()))  # on one host, several are the same star
 
 
 def oracle(op, values):
