@@ -70,6 +70,15 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("list", help="show the plugins and their options").set_defaults(
         action=_list
     )
+
+    check = commands.add_parser("check", help="test a plugin, such as: shoal check optimizer=sma")
+    check.add_argument("plugin", nargs="+", help="KIND=NAME, then any KIND.OPTION=VALUE")
+    check.add_argument("-n", "--workers", type=int, default=3, help="default: %(default)s")
+    check.add_argument(
+        "--timeout", type=float, default=120, help="seconds for each property; default: %(default)g"
+    )
+    check.set_defaults(action=_check)
+
     commands.add_parser("info", help="show what was built and is in use").set_defaults(action=_info)
     return parser
 
@@ -77,6 +86,12 @@ def _parser() -> argparse.ArgumentParser:
 def _run(options: argparse.Namespace) -> None:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     run_job(Job(command, options.workers, options.topology, options.timeout))
+
+
+def _check(options: argparse.Namespace) -> None:
+    from shoal.check.command import check  # Hydra is slow to import
+
+    check(options.plugin, options.workers, options.timeout)
 
 
 def _list(options: argparse.Namespace) -> None:

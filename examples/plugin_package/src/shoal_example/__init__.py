@@ -1,0 +1,1 @@
+"""One Shoal plugin of each kind."""

@@ -1,0 +1,49 @@
+"""Every built-in passes the suite that `shoal check` runs."""
+
+import pytest
+
+from shoal import plugins
+from support.checking import assert_passes
+from support.commands import ROOT
+
+SAMPLE = str(ROOT / "plugins/datasets/data/mnist_sample")
+# By option. Short periods and warm-ups make for short runs.
+NEEDED = {"change_step": 5, "path": SAMPLE}
+SHORT = {"period": 3, "warmup": 4}
+
+
+def options(kind, name, values):
+    known = plugins.describe(plugins.find(kind, name)).options
+    return {option: value for option, value in values.items() if option in known}
+
+
+@pytest.mark.parametrize("name", plugins.names("optimizer"))
+def test_an_algorithm_conforms(workers, name):
+    assert_passes(workers(3), "optimizer", name, options("optimizer", name, NEEDED | SHORT))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("name", plugins.names("optimizer"))
+def test_an_algorithm_conforms_with_its_defaults(workers, name, size):
+    assert_passes(workers(size), "optimizer", name, options("optimizer", name, NEEDED))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wire", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", plugins.having_option("optimizer", "wire"))
+def test_an_algorithm_conforms_with_16_bits_on_the_wire(workers, name, wire):
+    chosen = options("optimizer", name, NEEDED | SHORT | {"wire": wire})
+    assert_passes(workers(3), "optimizer", name, chosen)
+
+
+@pytest.mark.parametrize("name", plugins.names("topology"))
+def test_a_topology_conforms(workers, name):
+    assert "for 1 to 64 ranks" in assert_passes(workers(3), "topology", name)["proof"].detail
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(kind, n) for kind in ("dataset", "model") for n in plugins.names(kind)]
+)
+def test_a_dataset_or_a_model_conforms(kind, name):
+    assert_passes(None, kind, name, options(kind, name, NEEDED))
