@@ -24,6 +24,11 @@ train:
   evaluate_every: null # updates; the end of each epoch is evaluated too
   predict: 0 # test examples to classify with the saved model, into predictions.csv
 
+measure:
+  gradients_every: 1 # updates between measurements of gradient variance and noise scale; null: never
+  extra_mean: false # take a mean for them alone, where the algorithm takes none; its bytes count
+  timeline: false # write timeline.json, for https://ui.perfetto.dev
+
 wandb:
   mode: auto # or online, offline, disabled; auto is WANDB_MODE, else online in a sweep, else offline
   project: null # WANDB_PROJECT, else shoal

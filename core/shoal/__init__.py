@@ -30,7 +30,7 @@ from shoal.errors import (
 )
 from shoal.launch.reports import watch_exits as _watch_exits
 from shoal.plugins import create
-from shoal.sync.algorithm import Algorithm, Switch, Tensors
+from shoal.sync.algorithm import Algorithm, Averaging, Switch, Tensors, Wire
 from shoal.sync.api import (
     algorithm_state,
     alone,
@@ -39,6 +39,7 @@ from shoal.sync.api import (
     broadcast_variables,
     distribute,
     flush,
+    measure,
     restore_algorithm_state,
 )
 from shoal.sync.batch import examples
@@ -49,6 +50,7 @@ __all__ = [
     "Add",
     "Algorithm",
     "Array",
+    "Averaging",
     "Cluster",
     "CollectiveError",
     "ConfigError",
@@ -69,6 +71,7 @@ __all__ = [
     "Switch",
     "Tensors",
     "Topology",
+    "Wire",
     "algorithm_state",
     "all_gather",
     "all_reduce",
@@ -89,6 +92,7 @@ __all__ = [
     "flush",
     "local_rank",
     "local_size",
+    "measure",
     "mix",
     "rank",
     "restore_algorithm_state",

@@ -15,18 +15,18 @@ class PairAveraging(shoal.Algorithm):
 
     asynchronous = True
 
-    def __init__(self, seed: int = 0) -> None:
-        self.seed = seed
+    def __init__(self, seed: int = 0, wire: shoal.Wire = None) -> None:
+        self.seed, self.wire = seed, wire
 
     def start(self) -> None:
-        self.worker.publish()
+        self.worker.publish(self.wire)
         self.worker.barrier()
 
     def step(self, gradients: shoal.Tensors) -> None:
         worker = self.worker
-        worker.weights = worker.fetch(self.peer(), share=0.5)
+        worker.weights = worker.fetch(self.peer(), share=0.5, wire=self.wire)
         worker.descend(gradients)
-        worker.publish()
+        worker.publish(self.wire)
 
     def peer(self) -> tf.Tensor:
         """A lone worker gets itself."""

@@ -1,7 +1,7 @@
 import shoal
 
 
-class SMA(shoal.Algorithm):
+class SMA(shoal.Averaging):
     """Synchronous model averaging: each worker moves towards the mean model, then steps alone.
 
         x_i <- Opt((1 - alpha) x_i + alpha mean(x), g_i)
@@ -10,13 +10,11 @@ class SMA(shoal.Algorithm):
     central model and no momentum. Replicas never become equal: the trained model is their mean.
     """
 
-    def __init__(self, alpha: float = 0.1) -> None:
+    def __init__(self, alpha: float = 0.1, wire: shoal.Wire = None) -> None:
         if not 0 <= alpha <= 1:
             raise ValueError(f"alpha must be between 0 and 1, not {alpha}")
-        self.alpha = alpha
+        self.alpha, self.wire = alpha, wire
 
     def step(self, gradients: shoal.Tensors) -> None:
-        worker = self.worker
-        weights = worker.weights
-        worker.weights = worker.blend(weights, worker.mean(weights), 1 - self.alpha, self.alpha)
-        worker.descend(gradients)
+        self.average(self.alpha)
+        self.worker.descend(gradients)

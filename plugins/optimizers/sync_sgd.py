@@ -10,5 +10,8 @@ class SyncSGD(shoal.Algorithm):
     Replicas stay bit-identical.
     """
 
+    def __init__(self, wire: shoal.Wire = None) -> None:
+        self.wire = wire
+
     def step(self, gradients: shoal.Tensors) -> None:
-        self.worker.descend(self.worker.mean(gradients))
+        self.worker.descend(self.worker.mean(gradients, wire=self.wire))

@@ -14,6 +14,7 @@ import pytest
 from omegaconf import OmegaConf
 
 import shoal
+from shoal import plugins
 from shoal.train import sharding
 from support.commands import ROOT, SHOAL, run, succeed, write
 
@@ -26,6 +27,13 @@ def train(folder, *overrides, **environment):
         *SHOAL, "train", f"hydra.run.dir={folder}", *overrides, cwd=folder.parent, **environment
     )
     return json.loads((folder / "summary.json").read_text())
+
+
+def mnist():
+    path = os.environ.get("SHOAL_TEST_MNIST")
+    if not path:
+        pytest.skip("set SHOAL_TEST_MNIST to a folder with MNIST's IDX files")
+    return Path(path).resolve()
 
 
 def held_out():
@@ -68,12 +76,18 @@ def test_the_run_folder_holds_the_config_the_metrics_and_the_counts(headline):
     _, folder, summary = headline
     assert json.loads((folder / "run.json").read_text())["format_version"] == 1
     config = OmegaConf.load(folder / "config.yaml")
-    assert config.optimizer == {"name": "sma", "alpha": 0.1} and config.train.batch_size == 32
+    assert config.optimizer == {"name": "sma", "alpha": 0.1, "wire": None}
+    assert config.train.batch_size == 32
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     assert [row["epoch"] for row in rows if "test_accuracy" in row] == list(range(1, 11))
     assert (summary["steps"], summary["workers"], summary["samples"]) == (790, 2, 50_000)
     assert summary["bytes_sent"] == pytest.approx(790 * 2 * 4 * 347_146, 1e-3)
     assert summary["samples_per_second"] > 0 and len(summary["weights_sha256"]) == 64
+    for row in [*rows, summary]:
+        assert row["consensus_distance"] > 0 and "gradient_variance" not in row
+        assert row["messages_sent"] > 0 and row["step_transfer_seconds"] > 0
+        parts = [row[f"{part}_seconds"] for part in ("compute", "transfer", "waiting")]
+        assert sum(parts) == pytest.approx(row["seconds"])
 
 
 def test_rank_0_logs_one_offline_run(headline):
@@ -82,13 +96,15 @@ def test_rank_0_logs_one_offline_run(headline):
     logged = json.loads(succeed(WANDB, "leet", "summary", file).stdout)
     assert (logged["config"]["optimizer"], logged["config"]["optimizer.alpha"]) == ("sma", 0.1)
     assert logged["summary"]["test_accuracy"] == summary["test_accuracy"]
+    assert logged["summary"]["consensus_distance"] == summary["consensus_distance"]
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_three_workers_match_one_process_on_the_joined_batch(tmp_path, accumulate):
     # 5,000 examples leave a last batch of 2, so one rank has none and the last window is short.
     options = ["inner=sgd", "workers=3", "train.global_batch_size=294", "train.epochs=2", "seed=5"]
-    summary = train(tmp_path / "run", *QUICK, *options, f"train.accumulate={accumulate}")
+    options += [f"train.accumulate={accumulate}", "measure.timeline=true"]
+    summary = train(tmp_path / "run", *QUICK, *options)
     dataset = shoal.create("dataset", "mnist_sample")
     keras.utils.set_random_seed(5)
     oracle = shoal.create("model", "slp").build((28, 28, 1), 10)
@@ -103,6 +119,9 @@ def test_three_workers_match_one_process_on_the_joined_batch(tmp_path, accumulat
     assert summary["test_examples"] == 1000
     assert summary["test_loss"] == pytest.approx(oracle.evaluate(*held_out(), verbose=0), 1e-5)
     assert summary["bytes_sent"] == pytest.approx(summary["steps"] * 4 * 4 * 7850, 0.01)
+    assert summary["gradient_noise_scale"] > 0 and summary["consensus_distance"] == 0
+    events = json.loads((tmp_path / "run" / "timeline.json").read_text())
+    assert sorted(e["pid"] for e in events if e["name"] == "step") == sorted([0, 1, 2] * 36)
 
 
 def test_a_sweep_gives_a_folder_for_each_job_and_a_seed_gives_its_weights(tmp_path):
@@ -189,7 +208,12 @@ def test_an_old_run_is_never_overwritten(headline):
         ("optimizer=sma +optimizer.beta=1", "optimizer sma has no option 'beta'"),
         ("optimizer=sma optimizer.alpha=7", "alpha must be between 0 and 1"),
         ("optimizer=adaptive_sgd", "optimizer.change_step"),
-        ("optimizer.alpha=0.2", "an option of optimizer=adaptive_sgd and optimizer=sma"),
+        (
+            "optimizer.alpha=0.2",
+            "of optimizer=adaptive_sgd and optimizer=crossbow and optimizer=sma",
+        ),
+        ("optimizer=crossbow optimizer.alpha=0.9 workers=4", "alpha=0.9 is unstable"),
+        ("measure.gradients_every=0", "measure.gradients_every=0 is not valid"),
         ("lr=0.1", "Did you mean inner.learning_rate?"),
         ("--workers 4", "write workers=VALUE"),
         ("hydra.run.dir=cut/train-images-idx3-ubyte/run", "Not a directory"),
@@ -220,9 +244,19 @@ def test_bad_input_gets_one_message_and_leaves_no_run(tmp_path, overrides, messa
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["sync_sgd", "sma"])
 def test_full_mnist_reaches_98_percent_within_five_epochs(tmp_path, optimizer):
-    path = os.environ.get("SHOAL_TEST_MNIST")
-    if not path:
-        pytest.skip("set SHOAL_TEST_MNIST to a folder with MNIST's IDX files")
-    options = ["dataset=mnist", f"dataset.path={Path(path).resolve()}", "train.epochs=5"]
+    options = ["dataset=mnist", f"dataset.path={mnist()}", "train.epochs=5"]
     summary = train(tmp_path / "run", *options, f"optimizer={optimizer}", "wandb.mode=disabled")
     assert summary["test_accuracy"] >= 0.98 and summary["test_examples"] == 10_000
+
+
+@pytest.mark.slow
+def test_every_algorithm_reaches_97_percent_on_four_workers(tmp_path):
+    script = ROOT / "scripts/compare_algorithms.py"
+    table = succeed(
+        sys.executable, script, tmp_path, f"dataset.path={mnist()}", timeout=7200
+    ).stdout
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
+    assert {row[0].strip("`").split()[0] for row in rows} == set(plugins.names("optimizer"))
+    (control, _, sent, *_), *others = rows
+    assert (control, sent) == ("`no_sync`", "0")
+    assert [row[:2] for row in others if float(row[1].rstrip("%")) < 97] == []

@@ -4,6 +4,7 @@
 of optimizer is detected, and a model always travels as one operation.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import shoal
@@ -56,3 +57,34 @@ def AdaptiveSGDOptimizer(
     with_keras: bool = False,
 ) -> Any:
     return shoal.distribute(optimizer, "adaptive_sgd", change_step=change_step, alpha=alpha)
+
+
+def MonitorGradientNoiseScaleOptimizer(
+    optimizer: Any,
+    device_batch_size: int,
+    monitor_interval: int = 1,
+    name: str | None = None,
+    use_locking: bool = False,
+    alpha: float = 0.9,
+    verbose: bool = False,
+) -> Any:
+    report = _printing("Gradient Noise Scale:", "gradient_noise_scale") if verbose else None
+    shoal.distribute(optimizer, "sync_sgd")
+    shoal.measure(
+        optimizer, monitor_interval, smoothing=alpha, batch_size=device_batch_size, report=report
+    )
+    return optimizer
+
+
+def MonitorGradientVarianceOptimizer(
+    optimizer: Any, monitor_interval: int = 1, name: str | None = None, use_locking: bool = False
+) -> Any:
+    shoal.distribute(optimizer, "sync_sgd")
+    shoal.measure(optimizer, monitor_interval, report=_printing("Variance:", "gradient_variance"))
+    return optimizer
+
+
+def _printing(label: str, measurement: str) -> Callable[[dict[str, Any]], Any]:
+    import tensorflow as tf
+
+    return lambda latest: tf.print(label, latest[measurement])

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from shoal.sync.state import Replicated
 
 if TYPE_CHECKING:
     from shoal.sync.worker import Worker
 
 # One tensor for each trainable variable.
 Tensors: TypeAlias = list[Any]
+
+# The 16-bit type that floats travel in, or None for their own.
+Wire: TypeAlias = Literal["float16", "bfloat16"] | None
 
 
 class Algorithm(ABC):
@@ -46,6 +51,29 @@ class Algorithm(ABC):
     def trained(self) -> Tensors:
         """This worker's view of the trained model. The views' mean is evaluated and saved."""
         return self.worker.weights
+
+
+class Averaging(Algorithm):
+    """An algorithm that averages the weights, and can do so over a 16-bit `wire`.
+
+    What is rounded is their difference from the last mean, so small updates are not lost.
+    """
+
+    wire: Wire = None
+    last_mean = Replicated(lambda self: self.worker.zeros() if self.wire else [])
+
+    def start(self) -> None:
+        if self.wire:
+            self.last_mean = self.worker.weights
+
+    def average(self, share: Any = 1.0, weight: Any = None) -> None:
+        """`worker.average`, over the wire."""
+        worker = self.worker
+        if not self.wire:
+            return worker.average(share, weight)
+        change = worker.mean(worker.blend(self.last_mean, worker.weights, -1, 1), weight, self.wire)
+        self.last_mean = worker.blend(self.last_mean, change, 1, 1)
+        worker.weights = worker.blend(worker.weights, self.last_mean, 1 - share, share)
 
 
 class Switch(Algorithm):

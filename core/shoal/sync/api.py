@@ -2,14 +2,17 @@
 
 import copy
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from shoal import plugins
 from shoal.autograph import unconverted
 from shoal.errors import ConfigError
 from shoal.sync.algorithm import Algorithm
+
+if TYPE_CHECKING:
+    from shoal.sync.meter import Meter
 
 Target = TypeVar("Target")
 
@@ -135,6 +138,33 @@ def restore_algorithm_state(target: Any, state: Mapping[str, Any], session: Any 
     from shoal.sync import snapshots
 
     snapshots.restore(target, state, session)
+
+
+def measure(
+    target: Any,
+    gradients_every: int | None = 1,
+    *,
+    smoothing: float = 0.9,
+    batch_size: float = 1,
+    extra_mean: bool = False,
+    report: Callable[[dict[str, Any]], Any] | None = None,
+) -> "Meter":
+    """Start measuring what `distribute` returned. The result's `read()` gives the measurements.
+
+    The gradients' variance and noise scale are taken every `gradients_every` updates, from the
+    mean that the algorithm takes, or with `extra_mean` from one of their own. That must be set
+    before the first step; None leaves it as it is. `batch_size` stands in where `shoal.examples`
+    is not declared. `report` is called inside the step with both as tensors, and may return an op.
+    """
+    from shoal.sync.meter import Meter
+    from shoal.sync.noise import NoiseSettings
+    from shoal.sync.targets import synchronizers_of
+
+    synchronizers = synchronizers_of(target, "measure")
+    if gradients_every is not None:
+        settings = NoiseSettings(gradients_every, smoothing, batch_size, extra_mean, report)
+        synchronizers[0].measure_gradients(settings)
+    return Meter(synchronizers)
 
 
 def alone() -> AbstractContextManager[None]:

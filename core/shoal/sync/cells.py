@@ -32,7 +32,7 @@ class Cell:
 
     def read(self) -> Any:
         values = self._effects.run(lambda: list(map(tools.read, self._variables)))
-        return values[0] if self._scalar else values
+        return values[0] if self._scalar else tools.Held(values)
 
     def write(self, value: Any) -> None:
         self._assign([ops.number(value)] if self._scalar else list(value))

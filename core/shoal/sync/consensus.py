@@ -16,9 +16,11 @@ from shoal.sync.worker import CountingWorker
 _standing: "weakref.WeakKeyDictionary[Consensus, None]" = weakref.WeakKeyDictionary()
 
 
-def set_aside() -> dict[int, Tensor]:
-    """This worker's own value of each variable, by its id, that now holds the trained model's."""
-    return {key: value for c in reversed(list(_standing)) for key, value in c.own_values().items()}
+def set_aside(variables: Iterable[Variable]) -> dict[int, Tensor]:
+    """This worker's own values, by id, of those variables that now hold the trained model's."""
+    wanted = set(map(id, variables))
+    newest_first = [c for c in reversed(list(_standing)) if c.covered & wanted]
+    return {key: value for c in newest_first for key, value in c.own_values().items()}
 
 
 def conclude(variables: Sequence[Variable]) -> list[Any]:
@@ -41,8 +43,7 @@ class Consensus:
         own = {i: tools.read(v) for i, v in enumerate(variables) if id(v) in concluded}
         conclude(variables)
         self._seen = _digests(self._watched)
-        everyone = all_gather(self._seen[: len(variables)])
-        differing = np.flatnonzero((everyone != everyone[0]).any(axis=0))
+        differing = places_that_differ(self._seen[: len(variables)])
         own = {int(i): tools.read(variables[i]) for i in differing} | own
         averaged = [variables[i] for i in differing]
         tools.unify(averaged)
@@ -89,6 +90,16 @@ def _concluding(variables: Sequence[Variable]) -> list[CountingWorker]:
     return [worker for worker in CountingWorker.training(fresh) if worker.concludes]
 
 
+def places_that_differ(own: Any) -> Any:
+    """A collective: where the ranks' `digests` are not all the same."""
+    everyone = all_gather(own)
+    return np.flatnonzero((everyone != everyone[0]).any(axis=0))
+
+
+def digests(arrays: Iterable[Any]) -> Any:
+    flat = (np.ascontiguousarray(array).reshape(-1) for array in arrays)
+    return np.array([xxhash.xxh3_64_intdigest(a.view(np.uint8).data) for a in flat], np.uint64)
+
+
 def _digests(variables: Sequence[Variable]) -> Any:
-    arrays = (np.ascontiguousarray(variable.numpy()).reshape(-1) for variable in variables)
-    return np.array([xxhash.xxh3_64_intdigest(a.view(np.uint8).data) for a in arrays], np.uint64)
+    return digests(variable.numpy() for variable in variables)

@@ -66,6 +66,21 @@ class Effects:
         self._last = [done] if in_session() else []
         return list(values)
 
+    def loop(
+        self, condition: Callable[..., Tensor], body: Callable[..., list[Tensor]], first: list[Any]
+    ) -> list[Tensor]:
+        """`tf.while_loop`. The first value is a counter, on which every round depends."""
+
+        def run(counter: Tensor, *values: Tensor) -> list[Tensor]:
+            self._last = [counter] if in_session() else []
+            counter, *results = body(counter, *values)
+            return [self.run(lambda: tf.identity(counter)), *results]
+
+        counter = self.run(lambda: tf.identity(first[0]))
+        results = tf.while_loop(condition, run, [counter, *first[1:]])
+        self._last = [results[0]] if in_session() else []
+        return list(results)
+
     def _mark(self) -> None:
         if in_session():
             self.run(ops.marker)

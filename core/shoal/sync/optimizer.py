@@ -10,6 +10,7 @@ from shoal.autograph import unconverted
 from shoal.errors import ConfigError
 from shoal.sync.adapters import adapt
 from shoal.sync.algorithm import Algorithm
+from shoal.sync.noise import NoiseSettings
 from shoal.sync.replica import Replica
 
 
@@ -31,6 +32,7 @@ class Synchronizer:
             raise ConfigError("Use accumulate= or Keras's gradient_accumulation_steps, not both.")
         self.algorithm, self.accumulate = algorithm, accumulate
         self.companions: Callable[[], Iterable[Any]] = list
+        self.noise: NoiseSettings | None = None
         self._spare = copy.deepcopy(algorithm)
         self.replicas: list[Replica] = []
         # What is to be done to a replica, by its number, as soon as it exists.
@@ -60,6 +62,16 @@ class Synchronizer:
             return self.adapter.call_stock(gradients, variables)  # for its usual complaint
         return self.adapter.result(self.replica(variables).apply(gradients, variables))
 
+    def measure_gradients(self, settings: NoiseSettings) -> None:
+        if settings.extra_mean and self.algorithm.asynchronous:
+            raise ConfigError("extra_mean would make an asynchronous algorithm wait: leave it out.")
+        if self.replicas and settings != self.noise:
+            raise ConfigError(
+                "Call shoal.measure before the first step and before restoring state, or with "
+                "gradients_every=None: a step that is already traced cannot measure its gradients."
+            )
+        self.noise = settings
+
     def flush(self) -> Any:
         return tf.group([op for replica in self.replicas if (op := replica.flush()) is not None])
 
@@ -71,7 +83,7 @@ class Synchronizer:
         trained = self.adapter.build(variables)
         algorithm = copy.deepcopy(self._spare) if self.replicas else self.algorithm
         replica = Replica(self.adapter, trained, algorithm, self.accumulate, self.companions)
-        replica.worker.adopt(algorithm)
+        replica.worker.adopt(algorithm, self.adapter.learning_rate, self.noise)
         if action := self.awaiting.pop(len(self.replicas), None):
             with tf.init_scope():
                 action(replica)

@@ -30,14 +30,15 @@ def read(target: Any, session: Any) -> Arrays:
     arrays: Arrays = {}
     for first, synchronizer in enumerate(synchronizers_of(target, "algorithm_state")):
         for second, replica in enumerate(synchronizer.replicas):
-            if _values([replica.worker.has_started()], session)[0]:
+            if values_of([replica.worker.has_started()], session)[0]:
                 prefix = f"optimizer{first}.{second}/" if first or second else ""
                 named = _named(replica)
-                values = _values(list(named.values()), session)
+                values = values_of(list(named.values()), session)
                 arrays |= {prefix + name: value for name, value in zip(named, values, strict=True)}
     # Between epochs a model holds the trained weights, so its own are not among those saved.
-    aside = set_aside()
-    for place, variable in enumerate(_replicated_between_epochs(target)):
+    variables = _replicated_between_epochs(target)
+    aside = set_aside(variables)
+    for place, variable in enumerate(variables):
         if id(variable) in aside:
             arrays[f"{_OWN}{place}"] = np.asarray(aside[id(variable)].numpy())
     return arrays
@@ -81,7 +82,7 @@ def _resume(replica: Replica, arrays: Arrays, session: Any) -> None:
     worker, named = replica.worker, _named(replica)
     _check(named, arrays)
     kept = [*worker.variables, *worker.slots]  # from whatever `start` does to them
-    values = _values(kept, session)
+    values = values_of(kept, session)
     worker.restored_updates = int(arrays["updates"])
     try:
         op = replica.resume()
@@ -114,7 +115,7 @@ def _check(named: Mapping[str, Variable], arrays: Arrays) -> None:
             raise ConfigError(f"{name} has the shape {shape}, not {variable.shape}. {remedy}")
 
 
-def _values(tensors: Sequence[Any], session: Any) -> list[Any]:
+def values_of(tensors: Sequence[Any], session: Any) -> list[Any]:
     values = _session(session).run(list(tensors)) if in_session() else [t.numpy() for t in tensors]
     return list(map(np.asarray, values))
 

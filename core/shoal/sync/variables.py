@@ -12,6 +12,10 @@ from shoal.ops import Tensor
 Variable: TypeAlias = Any
 
 
+class Held(list[Tensor]):
+    """Values that variables still hold."""
+
+
 def raw(variable: Any) -> Variable:
     """The tf.Variable inside a Keras 3 variable, or else the variable itself."""
     return variable if isinstance(variable, tf.Variable) else variable.value

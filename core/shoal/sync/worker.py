@@ -7,15 +7,20 @@ import tensorflow as tf
 
 from shoal import ops
 from shoal.comm.group import world
-from shoal.comm.store import Store
 from shoal.errors import PluginError
 from shoal.ops import Tensor
 from shoal.sync import variables as tools
-from shoal.sync.algorithm import Algorithm
+from shoal.sync.algorithm import Algorithm, Wire
 from shoal.sync.cells import Cell, create_cells
 from shoal.sync.effects import Action, Effects, Values, in_session
 from shoal.sync.gradients import Gradients
-from shoal.sync.variables import Variable
+from shoal.sync.noise import Noise, NoiseSettings
+from shoal.sync.variables import Held, Variable
+from shoal.sync.versions import Versions
+
+Combine = Callable[[list[Tensor], list[Tensor]], Sequence[Tensor]]
+
+_NEGLIGIBLE = 2.0**-20  # beside one example
 
 
 class Worker:
@@ -23,6 +28,8 @@ class Worker:
 
     Every list holds one tensor for each variable, and goes to native code as one operation.
     """
+
+    _learning_rate: Callable[[], Tensor]
 
     def __init__(
         self,
@@ -35,7 +42,8 @@ class Worker:
         self._descend = descend
         self._effects = effects
         self._group = world()
-        self._store: Store | None = None
+        self._versions = Versions(self._group)
+        self._gradients: Gradients | None = None  # of the step in progress
         self._rank, self._size, self._updates = (
             tools.create((), tf.int64, name) for name in ("rank", "size", "updates")
         )
@@ -54,8 +62,20 @@ class Worker:
         return self._effects.run(self._updates.read_value)
 
     @property
+    def examples(self) -> Tensor:
+        """How much this worker's gradients count in this update, as a float64. 0 if it is idle."""
+        if self._gradients is None:
+            raise PluginError("worker.examples belongs to an update: read it in step")
+        return ops.number(self._gradients.weight)
+
+    @property
+    def learning_rate(self) -> Tensor:
+        """The rate that the next `descend` will use, as a float64."""
+        return self._effects.run(lambda: ops.number(self._learning_rate()))
+
+    @property
     def weights(self) -> list[Tensor]:
-        return self._effects.run(lambda: list(map(tools.read, self._variables)))
+        return Held(self._effects.run(lambda: list(map(tools.read, self._variables))))
 
     @weights.setter
     def weights(self, values: Sequence[Tensor]) -> None:
@@ -70,41 +90,108 @@ class Worker:
         self._check_length(gradients, "gradients")
         self._descend(gradients)
 
-    def mean(self, tensors: Sequence[Tensor], weight: Any = None) -> list[Tensor]:
+    def portion(self) -> Tensor:
+        """A collective: the factor that makes this worker's gradients count by its examples.
+
+        It is for those that are compressed before an unweighted mean, and is 1 for equal batches.
+        """
+        examples = self.examples
+        return tf.math.divide_no_nan(examples, self.mean([examples])[0])
+
+    def mean(
+        self, tensors: Sequence[Tensor], weight: Any = None, wire: Wire = None
+    ) -> list[Tensor]:
         """The mean over workers, in which this one counts `weight` times.
 
         By default workers count equally, except in the list that `step` was given: that counts by
-        its number of examples, `gradients.weight`.
+        its number of examples.
         """
         if weight is None and isinstance(tensors, Gradients):
-            return self._effects.run(lambda: tensors.mean(self._group))
+            if wire is None:
+                return self._mean_gradients(tensors)
+            weight = tensors.weight
         weight = 1.0 if weight is None else weight
-        return self._collective("all_reduce", tensors, op="mean", weight=weight)
+        return self._collective("all_reduce", tensors, op="mean", weight=weight, wire=wire)
+
+    def average(self, share: Any = 1.0, weight: Any = None) -> None:
+        """Move the weights a `share` of the way to their mean, in one pass.
+
+        This worker counts `weight` times. If all give 0, they count equally.
+        """
+        weight = 1.0 if weight is None else tf.maximum(ops.number(weight), _NEGLIGIBLE)
+        options = {"op": "mean", "weight": weight, "share": share}
+        self.weights = self._collective("all_reduce", self.weights, **options)
+
+    def mix(
+        self, tensors: Sequence[Tensor], push: bool = False, wire: Wire = None, step: Any = None
+    ) -> list[Tensor]:
+        """One round of `shoal.mix`, on the topology's graph for `step`: by default, `updates`."""
+        step = self.updates if step is None else step
+        options: dict[str, Any] = {"wire": wire, "overwrite": _disposable(tensors)}
+        return self._effects.run(lambda: ops.mix(self._group, tensors, step, push, **options))
 
     def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Every worker's tensors, stacked along a new first axis."""
         return self._collective("all_gather", tensors)
 
+    def exchange(self, tensors: Sequence[Tensor], to: Any, source: Any) -> list[Tensor]:
+        """Send to one rank and receive from another, on all workers together. -1 is nobody."""
+        overwrite = _disposable(tensors)
+        return self._effects.run(
+            lambda: ops.exchange(self._group, tensors, to, source, overwrite=overwrite)
+        )
+
+    def fold(self, tensors: Sequence[Tensor], combine: Combine) -> list[Tensor]:
+        """Combine the workers' lists in pairs up a binary tree, and give all of them the result.
+
+        Ranks 0 and 1 pair up, and 2 and 3, and then those two pairs. One without a partner waits
+        for a later level.
+        """
+        rank, size = self.rank, self.size
+
+        def level(distance: Tensor, *own: Tensor) -> list[Tensor]:
+            place, nobody = rank % (2 * distance), tf.constant(-1, tf.int64)
+            receives = tf.equal(place, 0) & (rank + distance < size)
+            to = tf.where(tf.equal(place, distance), rank - distance, nobody)
+            theirs = self.exchange(own, to, tf.where(receives, rank + distance, nobody))
+            combined = self.choose(receives, lambda: combine(list(own), theirs), lambda: own)
+            return [2 * distance, *combined]
+
+        first = [tf.constant(1, tf.int64), *tensors]
+        _, *result = self._effects.loop(lambda distance, *_: distance < size, level, first)
+        return self._collective("broadcast", result)
+
     def barrier(self) -> None:
         self._collective("barrier", [])
+
+    def publish(self, wire: Wire = None) -> None:
+        """Offer the current weights to `fetch`, without waiting. Call it in `start` first."""
+        weights, updates = self.weights, self.updates + int(self._gradients is not None)
+        self._effects.run(lambda: self._versions.publish(weights, updates, wire))
+
+    def fetch(self, peer: Any, share: Any = 1.0, wire: Wire = None) -> list[Tensor]:
+        """The whole version that `peer` published last on this `wire`, without waiting for it.
+
+        A `share` below 1 blends it into this worker's weights, in the same pass.
+        """
+        weights, updates = self.weights, self.updates
+        return self._effects.run(lambda: self._versions.fetch(weights, updates, peer, share, wire))[
+            0
+        ]
 
     def blend(self, x: Sequence[Tensor], y: Sequence[Tensor], a: Any, b: Any) -> list[Tensor]:
         """`a * x + b * y` in one pass, written over a list that nothing else needs."""
         return self._effects.run(lambda: ops.blend(x, y, a, b))
 
-    def publish(self) -> None:
-        """Offer the current weights to `fetch`, without waiting. Call it in `start` first."""
-        weights = self.weights
-        self._effects.run(lambda: ops.publish(self._shared_store(), weights))
+    def scale(self, x: Sequence[Tensor], a: Any) -> list[Tensor]:
+        return [tensor * tf.cast(ops.number(a), tensor.dtype) for tensor in x]
 
-    def fetch(self, peer: Any, share: Any = 1.0) -> list[Tensor]:
-        """The whole version that `peer` published last, without waiting for it.
+    def dot(self, x: Sequence[Tensor], y: Sequence[Tensor]) -> Tensor:
+        """A float64 vector, with the dot product of each pair of tensors."""
+        return ops.dot(x, y)
 
-        A `share` below 1 blends it into this worker's weights, in the same pass.
-        """
-        weights = self.weights
-        store = self._shared_store()
-        return self._effects.run(lambda: ops.fetch(store, weights, peer, 1 - share, share))
+    def cast(self, x: Sequence[Tensor], dtype: Any) -> list[Tensor]:
+        return ops.cast(x, dtype)
 
     def unify(self) -> None:
         """Make all workers agree: on the mean weights and slots, and on rank 0's counters."""
@@ -125,14 +212,12 @@ class Worker:
         """Run `action` in the last update of each `period`."""
         self.when(tf.equal((self.updates + 1) % period, 0), action)
 
-    def _collective(self, kind: str, tensors: Sequence[Tensor], **options: Any) -> list[Tensor]:
-        return self._effects.run(lambda: ops.collective(self._group, kind, tensors, **options))[0]
+    def _mean_gradients(self, gradients: Gradients) -> list[Tensor]:
+        return self._effects.run(lambda: gradients.mean(self._group))
 
-    def _shared_store(self) -> Store:
-        if self._store is None:
-            lengths = [v.shape.num_elements() * v.dtype.size for v in self._variables]
-            self._store = Store(self._group, lengths)
-        return self._store
+    def _collective(self, kind: str, tensors: Sequence[Tensor], **options: Any) -> list[Tensor]:
+        options["overwrite"] = _disposable(tensors)
+        return self._effects.run(lambda: ops.collective(self._group, kind, tensors, **options))[0]
 
     def _check_length(self, values: Sequence[Tensor], what: str) -> None:
         if len(values) != len(self._variables):
@@ -143,11 +228,15 @@ class CountingWorker(Worker):
     """The part of a worker that only Shoal drives."""
 
     cells: Sequence[Cell] = ()
+    noise: Noise | None = None
     restored_updates: int | None = None  # for `reset`, since not every optimizer counts its own
 
-    def adopt(self, algorithm: Algorithm) -> None:
+    def adopt(
+        self, algorithm: Algorithm, learning_rate: Callable[[], Tensor], noise: NoiseSettings | None
+    ) -> None:
         """Create the state of the algorithm that this worker has been attached to."""
-        self._algorithm = algorithm
+        self._algorithm, self._learning_rate = algorithm, learning_rate
+        self.noise = None if noise is None else Noise(noise, self._group, self._effects)
         self.cells = create_cells(algorithm, self._effects)
         self.concludes = type(algorithm).trained is not Algorithm.trained
         for variable in self._variables:
@@ -167,6 +256,10 @@ class CountingWorker(Worker):
     def slots(self) -> Sequence[Variable]:
         return self._slots
 
+    @property
+    def versions(self) -> Versions:
+        return self._versions
+
     def state(self) -> dict[str, Variable]:
         named = {name: variable for cell in self.cells for name, variable in cell.named().items()}
         return {"updates": self._updates, **named}
@@ -177,6 +270,9 @@ class CountingWorker(Worker):
         self._effects.run(lambda: tools.assign([self._rank, self._size, self._updates], values))
         for cell in self.cells:
             cell.clear()
+        self._effects.run(self._versions.reset)
+        if self.noise is not None:
+            self._effects.run(self.noise.reset)
 
     def restart(self) -> None:
         """A collective: start the algorithm afresh from weights that someone else has assigned."""
@@ -211,5 +307,21 @@ class CountingWorker(Worker):
 
     def update(self, step: Callable[[Gradients], None], gradients: Gradients) -> None:
         """Run an algorithm's step, and count it."""
-        step(gradients)
+        if self.noise is not None and self.noise.settings.extra_mean:
+            self.noise.measure_apart(gradients, self.updates)
+        self._gradients = gradients
+        try:
+            step(gradients)
+        finally:
+            self._gradients = None
         self._effects.run(lambda: self._updates.assign_add(1, read_value=False))
+
+    def _mean_gradients(self, gradients: Gradients) -> list[Tensor]:
+        if self.noise is None or self.noise.settings.extra_mean:
+            return super()._mean_gradients(gradients)
+        return self.noise.mean(gradients, self.updates)
+
+
+def _disposable(tensors: Sequence[Tensor]) -> bool:
+    """Whether XLA may write a result over them, without having to copy them first."""
+    return not isinstance(tensors, Held)

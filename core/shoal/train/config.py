@@ -54,6 +54,12 @@ class Train(_Section):
         return self
 
 
+class Measure(_Section):
+    gradients_every: PositiveInt | None
+    extra_mean: bool
+    timeline: bool
+
+
 class Wandb(_Section):
     mode: Literal["auto", "online", "offline", "disabled"]
     project: str | None
@@ -73,6 +79,7 @@ class Config(_Section):
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)]
     timeout: PositiveFloat
     train: Train
+    measure: Measure
     wandb: Wandb
 
     @property

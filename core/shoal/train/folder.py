@@ -24,6 +24,7 @@ class RunFolder:
         self.model = path / "model.keras"
         self.summary = path / "summary.json"
         self.predictions = path / "predictions.csv"
+        self.timeline = path / "timeline.json"
         self.logs = path / "logs"
 
     def create(self, settings: Mapping[str, Any]) -> None:

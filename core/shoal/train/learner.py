@@ -36,6 +36,9 @@ class Learner:
             metrics=["accuracy"],
         )
         shoal.distribute(self.model, algorithm, accumulate=config.train.accumulate)
+        self.meter = shoal.measure(
+            self.model, config.measure.gradients_every, extra_mean=config.measure.extra_mean
+        )
         self.model.optimizer.build(self.model.trainable_weights)
         self._totals = tf.Variable(tf.zeros(3, tf.float64), trainable=False)
 

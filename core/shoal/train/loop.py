@@ -1,9 +1,9 @@
 """The training loop, which every worker runs in step."""
 
+import contextlib
 import csv
 import math
 import os
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +24,10 @@ def run(config: Config, folder: RunFolder, algorithm: shoal.Algorithm, dataset: 
     learner = Learner(config, algorithm, dataset)
     loop = _Loop(config, learner)
     with reporting(config, folder, loop.last_step) as reporter:
-        summary = loop.train(reporter)
+        with (
+            shoal.timeline(folder.timeline) if config.measure.timeline else contextlib.nullcontext()
+        ):
+            summary = loop.train(reporter)
         shoal.average(learner.model)
         if shoal.rank() == 0:
             learner.model.save(folder.model)
@@ -43,11 +46,11 @@ class _Loop:
         self.last_step = min(limit for limit in (by_epochs, config.train.steps) if limit)
 
     def train(self, reporter: Reporter) -> dict[str, Any]:
-        settings, world = self.config.train, shoal.world()
+        settings, meter = self.config.train, self.learner.meter
         shoal.barrier()
-        samples = bytes_sent = 0
-        seconds = 0.0
-        resumed, sent_before = time.perf_counter(), world.bytes_sent
+        meter.reset()
+        meter.read()  # so that the first row has a split of its steps too
+        samples = 0
         for step, examples in zip(range(1, self.last_step + 1), self._updates(), strict=False):
             samples += examples
             reporter.advance()
@@ -57,22 +60,19 @@ class _Loop:
             )
             if not evaluate and step % settings.log_every:
                 continue
-            # Measuring and evaluating count towards neither the time nor the bytes.
-            seconds += time.perf_counter() - resumed
-            bytes_sent += int(shoal.all_reduce(world.bytes_sent - sent_before))
-            row = {
-                "step": step,
-                "epoch": samples / self.length,
-                "samples": samples,
-                "seconds": seconds,
-                "bytes_sent": bytes_sent,
-                **self.learner.training_metrics(),
-                **(self.learner.evaluate() if evaluate else {}),
-            }
-            reporter.log(row)
-            resumed, sent_before = time.perf_counter(), world.bytes_sent
+            with meter.paused(), shoal.span("evaluate" if evaluate else "log"):
+                row = {
+                    "step": step,
+                    "epoch": samples / self.length,
+                    "samples": samples,
+                    **meter.read(),
+                    **self.learner.training_metrics(),
+                    **(self.learner.evaluate() if evaluate else {}),
+                }
+                reporter.log(row)
+                shoal.barrier()  # or the others' next step would count rank 0's logging as waiting
         steps, epochs = row.pop("step"), row.pop("epoch")
-        speed = {"samples_per_second": samples / seconds}
+        speed = {"samples_per_second": samples / row["seconds"]}
         return {"steps": steps, "epochs": epochs, "workers": shoal.size(), **speed, **row}
 
     def _updates(self) -> Iterator[int]:
@@ -86,7 +86,9 @@ class _Loop:
                 examples = min(self.update_size, self.length - start)
                 count = math.ceil(examples / config.global_batch_size)
                 for _ in range(count):
-                    learner.train(*next(batches))
+                    batch = next(batches)
+                    with shoal.span("step"):
+                        learner.train(*batch)
                 if count < config.train.accumulate:
                     learner.flush()
                 yield examples

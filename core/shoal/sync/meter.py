@@ -1,0 +1,111 @@
+"""The measurements of a distributed optimizer or model."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from shoal.comm.collectives import all_reduce
+from shoal.comm.group import world
+from shoal.comm.kernels import blend, squared_norm
+from shoal.sync.consensus import digests, places_that_differ, set_aside
+from shoal.sync.optimizer import Synchronizer
+from shoal.sync.snapshots import values_of
+from shoal.sync.worker import CountingWorker
+
+_PARTS = ("compute", "transfer", "waiting")
+
+
+class Meter:
+    """Counts from its creation. docs/algorithms.md defines the measurements."""
+
+    def __init__(self, synchronizers: Sequence[Synchronizer]) -> None:
+        self._synchronizers = synchronizers
+        self._earlier: dict[str, Any] = {}  # totals at the last reading
+        self._pauses = 0
+        self.reset()
+
+    def reset(self) -> None:
+        """Count time, bytes and messages from here, such as after the first step's tracing."""
+        self._counted, self._mark = np.zeros(5), _counters()
+        self._earlier.pop("seconds", None)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave out the time and the traffic of a block, such as an evaluation."""
+        if not self._pauses:
+            self._counted += _counters() - self._mark
+        self._pauses += 1
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self._mark = _counters()
+
+    def read(self, session: Any = None) -> dict[str, float]:
+        """A collective: the measurements that are defined, the same on all ranks."""
+        with self.paused():
+            workers = [
+                replica.worker
+                for synchronizer in self._synchronizers
+                for replica in synchronizer.replicas
+                if values_of([replica.worker.has_started()], session)[0]
+            ]
+            (updates,) = values_of([workers[0].state()["updates"]], session) if workers else (0,)
+            row = self._traffic(updates)
+            if workers:
+                row["consensus_distance"] = _distance(workers, session)
+                row |= self._staleness(workers, session) | self._noise(workers[0], session)
+            return row
+
+    def _traffic(self, updates: int) -> dict[str, float]:
+        sent, messages, *totals = all_reduce(np.append(self._counted, updates))
+        seconds, transfer, waiting, updates = np.array(totals) / world().size
+        parts = np.array([seconds - transfer - waiting, transfer, waiting])
+        row = {"bytes_sent": int(sent), "messages_sent": int(messages), "seconds": float(seconds)}
+        row |= {f"{name}_seconds": float(x) for name, x in zip(_PARTS, parts, strict=True)}
+        known = "seconds" in self._earlier
+        *recent, steps = self._since("seconds", np.append(parts, updates))
+        if known and steps > 0:
+            row |= {f"step_{n}_seconds": x / steps for n, x in zip(_PARTS, recent, strict=True)}
+        return row
+
+    def _staleness(self, workers: Sequence[CountingWorker], session: Any) -> dict[str, float]:
+        totals = sum(values_of([worker.versions.staleness for worker in workers], session))
+        behind, fetches = self._since("staleness", all_reduce(totals))
+        return {"staleness": behind / fetches} if fetches > 0 else {}
+
+    def _noise(self, worker: CountingWorker, session: Any) -> dict[str, float]:
+        if worker.noise is None:
+            return {}
+        (totals,) = values_of([worker.noise.totals], session)
+        variance, count = self._since("variance", totals[2:])
+        if count <= 0:
+            return {}
+        noise, signal = totals[:2].tolist()
+        scale = {"gradient_noise_scale": noise / signal} if signal > 0 else {}
+        return {"gradient_variance": variance / count, **scale}
+
+    def _since(self, name: str, totals: Any) -> list[float]:
+        """The growth of sums whose last is a count, which falls if an algorithm starts again."""
+        earlier = self._earlier.get(name, 0 * totals)
+        self._earlier[name] = totals
+        return list(map(float, totals - earlier if totals[-1] >= earlier[-1] else totals))
+
+
+def _counters() -> Any:
+    group = world()
+    seconds = time.perf_counter(), group.seconds_transferring, group.seconds_waiting
+    return np.array([group.bytes_sent, group.messages_sent, *seconds])
+
+
+def _distance(workers: Sequence[CountingWorker], session: Any) -> float:
+    variables = [variable for worker in workers for variable in worker.variables]
+    aside = set_aside(variables)
+    own = values_of([aside.get(id(variable), variable) for variable in variables], session)
+    own = [own[i] for i in places_that_differ(digests(own))]  # a mean of equals can be rounded
+    offsets = blend(all_reduce(own, "mean"), own, 1, -1)
+    return math.sqrt(all_reduce(float(np.sum(squared_norm(offsets))), "mean"))
