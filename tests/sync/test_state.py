@@ -136,6 +136,13 @@ def test_a_model_holds_the_trained_weights_and_continues_from_its_own(workers):
             model.set_weights([np.full_like(w, 7) for w in model.get_weights()])
         model.train_on_batch(*batch(0, 0))
         assert all((w == 7).all() for w in centre(shoal.algorithm_state(model)))
+
+        fresh.layers[0].trainable = False  # and so do those that a later optimizer leaves frozen
+        fresh.compile("sgd", "mse")
+        shoal.distribute(fresh)
+        fresh.set_weights([np.full_like(w, 0.5) for w in fresh.get_weights()])
+        fit(fresh)
+        assert (fresh.get_weights()[0] == 0.5).all()
         return state["own_weights/0"].tobytes()
 
     assert len(set(workers(2).run(work))) == 2

@@ -17,6 +17,7 @@ from shoal.sync.snapshots import values_of
 from shoal.sync.worker import CountingWorker
 
 _PARTS = ("compute", "transfer", "waiting")
+_SECONDS, _WAITING = 2, 4  # places in _counters
 
 
 class Meter:
@@ -62,6 +63,10 @@ class Meter:
             return row
 
     def _traffic(self, updates: int) -> dict[str, float]:
+        # The workers meet here, so those that come early wait for the last.
+        self._counted[[_SECONDS, _WAITING]] += (
+            all_reduce(self._counted[_SECONDS], "max") - self._counted[_SECONDS]
+        )
         sent, messages, *totals = all_reduce(np.append(self._counted, updates))
         seconds, transfer, waiting, updates = np.array(totals) / world().size
         parts = np.array([seconds - transfer - waiting, transfer, waiting])

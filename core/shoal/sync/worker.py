@@ -248,6 +248,14 @@ class CountingWorker(Worker):
         found = (getattr(variable, "_shoal_worker", None) for variable in variables)
         return list(dict.fromkeys(worker for worker in found if worker is not None))
 
+    def owns(self, variable: Variable) -> bool:
+        return getattr(variable, "_shoal_worker", None) is self
+
+    def retire(self) -> None:
+        """Have no more say in what the trained model is."""
+        for variable in filter(self.owns, self._variables):
+            variable._shoal_worker = None
+
     @property
     def variables(self) -> Sequence[Variable]:
         return self._variables
@@ -285,7 +293,7 @@ class CountingWorker(Worker):
 
         In a session, return the op that does.
         """
-        wanted = set(map(id, variables))
+        wanted = set(map(id, filter(self.owns, variables)))
         places = [i for i, variable in enumerate(self._variables) if id(variable) in wanted]
 
         def assign() -> None:
