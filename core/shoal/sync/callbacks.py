@@ -6,10 +6,8 @@ import os
 from typing import TYPE_CHECKING, Any
 
 import keras
-import numpy as np
 
 from shoal import environment
-from shoal.comm.collectives import all_reduce
 from shoal.comm.objects import gather_objects
 from shoal.sync import metrics
 
@@ -48,25 +46,16 @@ def write_once(callbacks: list[Any]) -> list[Any]:
 
 
 class Opening(keras.callbacks.Callback):  # type: ignore[misc]
-    """Keeps the workers' steps in line, and gives later callbacks the job's logs and model."""
+    """Ends an epoch's steps on all workers, and gives later callbacks the job's logs and model."""
 
     def __init__(self, distributed: DistributedModel) -> None:
         super().__init__()
         self._distributed = distributed
-        self._steps = distributed.steps
         self.on_epoch_begin(0)
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        self._over = self._steps.asynchronous  # no worker has a step left that needs company
         self._training: metrics.Results | None = None
         self._validated = False
-
-    def on_train_begin(self, logs: Logs | None = None) -> None:
-        self._steps.taken_since_last_asked()
-
-    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if not self._over:
-            self._fill_execution(self._steps.taken_since_last_asked())
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
         self._end_steps()
@@ -81,22 +70,9 @@ class Opening(keras.callbacks.Callback):  # type: ignore[misc]
             merged = metrics.Results(self.model).merge(validation)
             logs.update({f"val_{key}": value for key, value in merged.items()})
 
-    def agree_to_stop(self) -> None:
-        if all_reduce(np.array(self.model.stop_training, np.uint8), "max"):
-            self.model.stop_training = self._over = True
-
-    def _fill_execution(self, taken: int) -> int:
-        """Keep company for the rest of one call of the train function. Returns the steps made."""
-        while taken < self.model.steps_per_execution and not self._over:
-            self._over = not self._steps.keep_company()
-            taken += not self._over
-        return taken
-
     def _end_steps(self) -> metrics.Results:
         if self._training is None:
-            while not self._over:
-                if self._fill_execution(0):
-                    self.agree_to_stop()
+            self._distributed.pacer.end_epoch()
             self._distributed.flush()
             self._distributed.settle()
             self._training = metrics.Results(self.model)
@@ -106,19 +82,15 @@ class Opening(keras.callbacks.Callback):  # type: ignore[misc]
 class Closing(keras.callbacks.Callback):  # type: ignore[misc]
     """Spreads to all ranks what the user's callbacks did on only some."""
 
-    def __init__(self, distributed: DistributedModel, opening: Opening) -> None:
+    def __init__(self, distributed: DistributedModel) -> None:
         super().__init__()
-        self._distributed, self._opening = distributed, opening
+        self._distributed = distributed
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self.model._initial_epoch = gather_objects(self.model._initial_epoch)[0]  # BackupAndRestore
 
-    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if not self._distributed.steps.asynchronous:
-            self._opening.agree_to_stop()
-
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        self._opening.agree_to_stop()
+        self._distributed.pacer.agree_to_stop()
 
     def on_train_end(self, logs: Logs | None = None) -> None:
         self._distributed.settle()

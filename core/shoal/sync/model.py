@@ -16,6 +16,7 @@ from shoal.sync import callbacks, loss_scaling, metrics
 from shoal.sync import variables as tools
 from shoal.sync.consensus import Consensus
 from shoal.sync.optimizer import Synchronizer
+from shoal.sync.pacing import Pacer
 from shoal.sync.saving import save_atomically
 from shoal.sync.steps import Steps
 
@@ -53,6 +54,7 @@ class DistributedModel:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.steps = Steps(model, self._resume)
+        self.pacer = Pacer(model, self.steps)
         self._consensus: Consensus | None = None
         self._trained = False
         vars(model)["_shoal"] = self
@@ -117,9 +119,9 @@ class DistributedModel:
 
     def fit(self, call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
         self._check_training()
-        opening = callbacks.Opening(self)
-        _arrange(call, opening, callbacks.Closing(self, opening))
-        return stock(*call.args, **call.kwargs)
+        _arrange(call, callbacks.Opening(self), callbacks.Closing(self))
+        with self.pacer.pacing():
+            return stock(*call.args, **call.kwargs)
 
     def evaluate(self, call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
         # fit's own validation is merged at the end of the epoch, where ranks without any join in.

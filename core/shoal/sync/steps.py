@@ -19,44 +19,56 @@ from shoal.sync import variables as tools
 
 
 class Steps:
-    """Weights each step by its examples, and starts it with a roll call.
+    """Weights each step by its examples, and runs the steps of a worker without data.
 
-    A worker without data answers the roll call with 0. If another answers with 1, it repeats an old
-    batch at weight 0, so that it joins every collective of the step.
+    Such a worker repeats an old batch at weight 0, so that it joins every collective of the step.
+    Where one call of the train function makes several steps, each starts with a roll call, which a
+    worker with data answers with 1.
     """
 
     def __init__(self, model: Any, prepare: Callable[[], None]) -> None:
         """`prepare` runs before each call of the model's train function."""
         self._model, self._prepare = model, prepare
         self.asynchronous = False
+        self.started = False
         self._stock_step = model.train_step
         self._stock_make = model.make_train_function
         self._count = tools.create((), tf.int64, "steps")
-        self._counted = 0
         self._spare_batch: Any = None
         self._idle_function: Callable[[Any], Any] | None = None
-        self.started = False
         # Not by setattr: Keras would track them.
         vars(model).update(train_step=self._step, make_train_function=self._make_train_function)
 
-    def taken_since_last_asked(self) -> int:
-        """Keras may run several steps in one call, and does not say how many."""
-        if self._model.steps_per_execution == 1:
-            return 1
-        before, self._counted = self._counted, int(self._count)
-        return self._counted - before
+    @property
+    def calls_roll(self) -> bool:
+        return not self.asynchronous and self._model.steps_per_execution > 1
 
-    def keep_company(self) -> bool:
-        """Join one step of the workers that still have data. False if there are none."""
-        if not all_reduce(np.zeros((), np.int32), "max"):
-            return False
+    def require_a_batch(self) -> None:
+        """For a worker that has none left."""
+        if self._spare_batch is None:
+            raise ConfigError(f"Rank {world().rank} has no training data: give it a batch.")
+
+    def keep_company(self) -> None:
+        """Join one call of the train function that other workers make."""
+        self._prepare()
+        if self.calls_roll:
+            self._fill(self._model.steps_per_execution)
+        else:
+            self._idle_step()
+
+    def _fill(self, steps: int) -> None:
+        for _ in range(steps):
+            if not all_reduce(np.zeros((), np.int32), "max"):
+                return
+            self._idle_step()
+
+    def _idle_step(self) -> None:
         if self._idle_function is None:
             self._idle_function = self._model._make_function(
                 functools.partial(self._run, examples=0, idle=True)
             )
         with metrics.preserved(self._model):
             self._idle_function(iter([self._spare_batch]))
-        return True
 
     def _make_train_function(self, force: bool = False) -> None:
         model = self._model
@@ -66,17 +78,33 @@ class Steps:
         stock = model.train_function
         self._idle_function = self._spare_batch = None
 
-        def train_function(iterator: Iterator[Any]) -> Any:
+        def train_function(iterator: Iterator[Any] | None) -> Any:
+            """In a fit, None stands for the end of this worker's data."""
+            if iterator is None:
+                raise StopIteration
             self._prepare()
+            in_fit = isinstance(iterator, tf.data.Iterator)
             if self._spare_batch is None:
                 batches = list(itertools.islice(iterator, model.steps_per_execution))
-                if not batches:
-                    raise ConfigError(f"Rank {world().rank} has no training data: give it a batch.")
-                self._spare_batch, iterator = batches[0], iter(batches)
+                self._spare_batch, iterator = next(iter(batches), None), iter(batches)
+                self.require_a_batch()
                 self._agree_before_eager_step()
+            if in_fit and self.calls_roll:
+                return self._filled(lambda: stock(iterator))
             return stock(iterator)
 
         vars(model)["train_function"] = train_function
+
+    def _filled(self, execute: Callable[[], Any]) -> Any:
+        """Keep company for the rest of a call in which the data ends, which Keras does not tell."""
+        self._count.assign(0, read_value=False)
+        try:
+            logs = execute()
+        except StopIteration:
+            self._fill(self._model.steps_per_execution)
+            raise
+        self._fill(self._model.steps_per_execution - int(self._count))
+        return logs
 
     def _agree_before_eager_step(self) -> None:
         """A traced step has made its first broadcast before it runs. An eager one has not."""
@@ -89,9 +117,8 @@ class Steps:
 
     @unconverted
     def _step(self, data: Any) -> Any:
-        if self._model.steps_per_execution > 1:
+        if self.calls_roll:
             self._count.assign_add(1)
-        if not self.asynchronous:
             roll_call, _ = ops.collective(world(), "all_reduce", [tf.ones((), tf.int32)], "max")
             with tf.control_dependencies(roll_call):  # so that all workers wait at the same point
                 data = keras.tree.map_structure(
