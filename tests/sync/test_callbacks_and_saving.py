@@ -2,6 +2,7 @@
 
 import sys
 import time
+import warnings
 
 import keras
 import numpy as np
@@ -97,6 +98,26 @@ def test_terminate_on_nan_on_one_rank_stops_all_at_one_step(workers, at_once, up
         return int(model.optimizer.iterations)
 
     assert workers(3).run(work) == [updates] * 3
+
+
+def test_a_stop_on_one_rank_begins_no_further_step_on_the_others(workers):
+    def work():
+        model, events = distributed(), []
+
+        def end(step, logs):
+            events.append(("end", step))
+            model.stop_training = shoal.rank() == 1 and step == 1
+
+        def begin(step, logs):
+            events.append(("begin", int(shoal.all_reduce(step, "max"))))
+
+        hook = callbacks.LambdaCallback(on_train_batch_begin=begin, on_train_batch_end=end)
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            history = fit(model, own(range(9)), epochs=2, steps_per_epoch=4, callbacks=[hook])
+        return events, len(history["loss"]), model.stop_training
+
+    events = [("begin", 0), ("end", 0), ("begin", 1), ("end", 1)]
+    assert workers(3).run(work) == [(events, 1, True)] * 3
 
 
 def test_rank_0_alone_may_validate_add_logs_and_be_slow(workers):

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 import shoal
+from shoal.sync import pacing
 from support.training import (
     assert_agree,
     assert_close,
@@ -70,6 +71,34 @@ def test_uneven_shards_match_the_oracle_with_global_metrics(workers, mode):
         compiled(network()), union(map(uneven, range(3))), epochs=2, validation_data=validation
     )
     assert_match(workers(3).run(work), oracle)
+
+
+@pytest.mark.parametrize("at_once", [1, 2])
+def test_a_worker_whose_data_has_ended_sits_out_later_epochs(workers, at_once):
+    def run(model, batches):
+        model.fit((b for b in batches), epochs=3, steps_per_epoch=2, verbose=0, shuffle=False)
+        return values(model.weights, [model.optimizer.iterations])
+
+    def shard(rank):
+        return [batch(n, rank) for n in range([2, 6][rank])]
+
+    def work():
+        model = compiled(network(shoal.rank()), steps_per_execution=at_once)
+        return run(shoal.distribute(model), shard(shoal.rank()))
+
+    assert_match(workers(2).run(work), run(compiled(network()), union(map(shard, range(2)))))
+
+
+def test_a_step_has_one_meeting_before_it_and_only_the_vote_and_the_mean_inside(workers):
+    def work():
+        model = shoal.distribute(compiled(network()))
+        with mock.patch.object(pacing, "all_reduce", wraps=pacing.all_reduce) as meetings:
+            fit(model, [batch(n, shoal.rank()) for n in range(5)])
+        graph = tf.function(model.train_step).get_concrete_function(batch(0, 0)).graph
+        kinds = [op.type for op in graph.get_operations()]
+        return meetings.call_count, kinds.count("ShoalCommunicate")
+
+    assert workers(2).run(work) == [(5 + 2, 2)] * 2  # two more meetings end the epoch
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -448,6 +477,8 @@ def test_what_cannot_be_right_is_refused(workers):
         with pytest.raises(shoal.ConfigError, match="Drop synchronized=True"):
             norm = layers.BatchNormalization(synchronized=True)
             shoal.distribute(compiled(network(0, norm)), "pair_averaging")
+        with pytest.raises(shoal.ConfigError, match="has no training data"):
+            shoal.distribute(compiled(network())).fit(dataset([(x, y)]).skip(1), verbose=0)
         model.compile("sgd", keras.losses.MeanSquaredError("sum"))
         with pytest.raises(shoal.ConfigError, match="reduction='sum'"):
             shoal.distribute(model).fit(x, y, verbose=0)

@@ -170,39 +170,17 @@ def test_an_overflow_on_one_rank_is_skipped_by_all(workers, mode, algorithm):
         assert_match(results, train(network(), scaled(), everyone))
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", ["SGD", "Adam", "Adagrad", "RMSprop"])
-@pytest.mark.parametrize("repeats", [False, True])
-def test_sparse_gradients(workers, name, mode, repeats):
-    def fit(optimizer, ranks, mode, prepare=lambda slices: slices):
-        table = keras.Variable(np.linspace(-1, 1, 30, dtype="f").reshape(10, 3))
-
-        def step(ids):
-            with tf.GradientTape() as tape:
-                loss = tf.reduce_mean(tf.square(tf.gather(table.value, ids) - 0.5))
-            gradient = tape.gradient(loss, table)
-            assert isinstance(gradient, tf.IndexedSlices)
-            optimizer.apply([prepare(gradient)], [table])
-
-        step = in_mode(mode, step)
-        for n in range(4):
-            ids = [(r, n + 1, n + 1) if repeats else (r + n, r + n + 3) for r in ranks]
-            step(tf.constant(np.concatenate(ids)))
-        return values([table])
-
+@pytest.mark.parametrize("name", ["Nadam", "ScheduleFreeAdamW"])
+def test_state_that_an_optimizer_initialises_as_the_step_is_traced(workers, name):
     def make():
-        return getattr(optimizers, name)(0.1, weight_decay=0.1)
+        return getattr(optimizers, name)(0.01)
 
-    def one_slice_for_each_row(slices):
-        rows, places = tf.unique(slices.indices)
-        sums = tf.math.unsorted_segment_sum(slices.values, places, len(rows))
-        return tf.IndexedSlices(sums, rows, slices.dense_shape)
+    def work():
+        batches = [batch(n, shoal.rank()) for n in range(3)]
+        return train(network(shoal.rank()), shoal.distribute(make()), batches)
 
-    results = workers(3).run(lambda: fit(shoal.distribute(make()), [shoal.rank()], mode))
-    assert_match(results, fit(make(), range(3), "eager", one_slice_for_each_row))
-    # Stock Keras squares a repeated row's slices one by one, which is not the gradient's square.
-    if name == "SGD" or not repeats:
-        assert_match(results, fit(make(), range(3), "eager"))
+    oracle = train(network(), make(), [joined(n, 2) for n in range(3)], "eager")
+    assert_match(workers(2).run(work), oracle)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -1,5 +1,6 @@
 """The optimizers of tf.compat.v1.train and tf-keras, eagerly, traced and in sessions."""
 
+import copy
 import gc
 
 import numpy as np
@@ -73,6 +74,17 @@ def test_a_gradient_that_only_one_rank_has_at_one_step(workers, name):
         return fit(shoal.distribute(OPTIMIZERS[name]()), tf.ones(2) if shoal.rank() else None)
 
     assert_match(workers(2).run(work), fit(OPTIMIZERS[name](), tf.ones(2) / 2))
+
+
+def test_a_deep_copy_of_a_legacy_optimizer_is_distributed_and_independent(workers):
+    def fit(optimizer, batches):
+        first = train(optimizer, linear(0), batches, "eager")
+        second = train(copy.deepcopy(optimizer), linear(1), batches, "eager")
+        return values(first, second, [optimizer.iterations])
+
+    make = OPTIMIZERS["tf-keras legacy"]
+    results = workers(2).run(lambda: fit(shoal.distribute(make()), [batch(0, shoal.rank())] * 2))
+    assert_match(results, fit(make(), [joined(0, 2)] * 2))
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
@@ -218,6 +230,53 @@ def test_an_algorithm_that_rewrites_weights_does_the_same_in_a_session(
         pool.run(lambda: in_session(make, 0, batches(), resource)), eager, strict=True
     ):
         assert_match([ours[0][:3]], expected)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_sparse_gradients_in_a_session_leave_other_rows_alone(sessions, accumulate):
+    pool, resource = sessions
+
+    def fit(wrap, batches, resource):
+        with tf.Graph().as_default():
+            table = v1.Variable(
+                np.linspace(1, 2, 18, dtype="f").reshape(9, 2), use_resource=resource
+            )
+            ids = v1.placeholder(tf.int32, [None])
+            loss = tf.reduce_mean(tf.square(tf.gather(table, ids)))
+            with shoal.examples(tf.size(ids)):
+                train_op = wrap(v1.train.MomentumOptimizer(0.1, 0.9)).minimize(loss)
+            with v1.Session() as session:
+                session.run(v1.global_variables_initializer())
+                for rows in batches:
+                    session.run(train_op, {ids: rows})
+                return [session.run(table)]
+
+    def ids(step, rank):
+        return [step, step, step + rank][: 1 + (step + rank) % 3]
+
+    def work():
+        batches = [ids(n, shoal.rank()) for n in range(6)]
+        return fit(lambda o: shoal.distribute(o, accumulate=accumulate), batches, resource)
+
+    windows = [
+        [i for k in range(accumulate) for rank in range(3) for i in ids(n + k, rank)]
+        for n in range(0, 6, accumulate)
+    ]
+    assert_match(pool.run(work), fit(lambda o: o, windows, True))
+
+
+def test_sessions_that_disagree_on_which_gradient_is_sparse_are_refused(sessions):
+    def work():
+        with tf.Graph().as_default():
+            tables = [v1.Variable(np.ones((3, 2), "f")) for _ in range(2)]
+            loss = tf.reduce_sum(tf.gather(tables.pop(shoal.rank() % 2), [1]) + tables[0])
+            train_op = shoal.distribute(v1.train.GradientDescentOptimizer(0.1)).minimize(loss)
+            with v1.Session() as session:
+                session.run(v1.global_variables_initializer())
+                with pytest.raises(tf.errors.OpError, match="Give every rank tf.IndexedSlices"):
+                    session.run(train_op)
+
+    sessions[0].run(work)
 
 
 def test_pair_averaging_learns_in_a_session(sessions):

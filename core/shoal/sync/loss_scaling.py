@@ -16,7 +16,8 @@ import tensorflow as tf
 from shoal import ops
 from shoal.autograph import unconverted
 from shoal.comm.group import world
-from shoal.sync import batch
+from shoal.ops import Tensor
+from shoal.sync import batch, sparse
 from shoal.sync.adapters.base import unzip
 from shoal.sync.effects import in_session
 from shoal.sync.optimizer import Synchronizer
@@ -91,14 +92,41 @@ def _patch(family: _Family, stock: Callable[..., Any], paired: bool) -> Callable
 
 def _spread_overflow(gradients: list[Any]) -> list[Any]:
     """If any worker has a gradient that is not finite, give every worker one."""
-    dense = {i: tf.convert_to_tensor(g) for i, g in enumerate(gradients) if g is not None}
-    if not dense:
+    found = {
+        i: g if isinstance(g, tf.IndexedSlices) else tf.convert_to_tensor(g)
+        for i, g in enumerate(gradients)
+        if g is not None
+    }
+    if not found:
         return gradients
     if batch.current().idle:
-        dense = {i: tf.zeros_like(gradient) for i, gradient in dense.items()}
-    finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(g)) for g in dense.values()])
+        found = {i: _with_values(g, tf.zeros_like(_values(g))) for i, g in found.items()}
+    finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(_values(g))) for g in found.values()])
     (agreed,), _ = ops.collective(world(), "all_reduce", [tf.cast(finite, tf.int32)], "min")
-    candidates = [i for i in dense if dense[i].shape.num_elements() != 0]
-    smallest = min(candidates, key=lambda i: dense[i].shape.num_elements() or sys.maxsize)
-    dense[smallest] *= tf.cast(tf.where(agreed > 0, 1.0, float("nan")), dense[smallest].dtype)
-    return [dense.get(i) for i in range(len(gradients))]
+    sizes = {
+        i: g.shape.num_elements() if isinstance(g, tf.Tensor) else None for i, g in found.items()
+    }
+    smallest = min((i for i in found if sizes[i] != 0), key=lambda i: sizes[i] or sys.maxsize)
+    found[smallest] = _poisoned(found[smallest], agreed)
+    return [found.get(i) for i in range(len(gradients))]
+
+
+def _poisoned(gradient: Any, finite: Tensor) -> Any:
+    """NaN if `finite` is 0, and else unchanged."""
+    if isinstance(gradient, tf.IndexedSlices):
+        # There may be no slices. Under XLA, where Sums stand for them, one of zeros does no harm.
+        extra = [[0, 1 if sparse.under_xla() else 1 - finite]]
+        values = tf.pad(gradient.values, extra + [[0, 0]] * (gradient.values.shape.rank - 1))
+        gradient = tf.IndexedSlices(values, tf.pad(gradient.indices, extra), gradient.dense_shape)
+    factor = tf.cast(tf.where(finite > 0, 1.0, float("nan")), gradient.dtype)
+    return _with_values(gradient, _values(gradient) * factor)
+
+
+def _values(gradient: Any) -> Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _with_values(gradient: Any, values: Tensor) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return values

@@ -8,13 +8,14 @@ import tensorflow as tf
 from shoal import ops
 from shoal.errors import ConfigError
 from shoal.ops import Tensor
-from shoal.sync import batch
+from shoal.sync import batch, sparse
 from shoal.sync import variables as tools
 from shoal.sync.accumulator import Accumulator
 from shoal.sync.adapters.base import Adapter
 from shoal.sync.algorithm import Algorithm
 from shoal.sync.effects import Effects, in_session
 from shoal.sync.gradients import Gradients
+from shoal.sync.tables import Tables
 from shoal.sync.variables import Variable
 from shoal.sync.vote import Vote
 from shoal.sync.worker import CountingWorker
@@ -42,6 +43,7 @@ class Replica:
         self.worker = CountingWorker(self._variables, self._slots, self._descend, self._effects)
         self._accumulator = Accumulator(self._variables) if accumulate > 1 else None
         self._vote = Vote(tools.distinct(adapter.rates()))
+        self._tables: Tables | None = None
         self._started = False
         self._ever_missing: set[int] = set()
         self._wanted: dict[int, Tensor] = {}  # for each doubtful variable, whether to update it
@@ -58,23 +60,23 @@ class Replica:
                 "The trace would keep this count for ever. Enter shoal.examples inside the "
                 "tf.function, with a tensor such as tf.shape(x)[0]."
             )
-        dense: list[Tensor] = [None] * len(self._variables)
+        placed: list[Any] = [None] * len(self._variables)
         for gradient, variable in zip(gradients, map(tools.raw, variables), strict=True):
             if gradient is not None:
-                gradient = tf.cast(tf.convert_to_tensor(gradient), variable.dtype.base_dtype)
                 place = self._places[id(variable)]
-                dense[place] = gradient if dense[place] is None else dense[place] + gradient
-        missing = {i for i, gradient in enumerate(dense) if gradient is None}
+                placed[place] = gradient if placed[place] is None else _add(placed[place], gradient)
+        missing = {i for i, gradient in enumerate(placed) if gradient is None}
         self._ever_missing |= missing
-        present = tf.constant([int(i not in missing) for i in range(len(dense))], tf.int64)
-        for i, variable in enumerate(self._variables):
-            if i in missing or current.idle:
-                dense[i] = tf.zeros(variable.shape, variable.dtype.base_dtype)
+        present = tf.constant([int(i not in missing) for i in range(len(placed))], tf.int64)
+        if not in_session():
+            self._start_eagerly()
+        tables = self._tables or self._find_tables(placed)
+        dense = tables.tensors([None] * len(placed) if current.idle else placed)
         own = Gradients(
             self._adapter.unscale(dense), 1.0 if current.examples is None else current.examples
         )
 
-        self._effects.begin(own)
+        self._effects.begin(own.sources())
         self._ensure_started()
         if self._accumulator is not None:
             self._add_to_window(self._accumulator, own, present, missing)
@@ -110,11 +112,21 @@ class Replica:
         """What is kept between the batches of one update."""
         return [] if self._accumulator is None else self._accumulator.state
 
+    def _find_tables(self, gradients: Sequence[Any]) -> Tables:
+        self._tables = Tables(self._adapter, self._given, gradients, self._algorithm.asynchronous)
+        if self._accumulator is not None:
+            self._accumulator.keep_sparse(self._tables.accumulable(), self._tables.summed)
+        return self._tables
+
     def _ensure_started(self) -> None:
         if in_session():
             self._effects.when(tf.logical_not(self._effects.run(self.worker.is_reset)), self._start)
-        elif not self._started:
-            # Eagerly, even while tracing: the workers then agree before the graph's first forward
+        else:
+            self._start_eagerly()
+
+    def _start_eagerly(self) -> None:
+        if not self._started:
+            # Even while tracing: the workers then agree before the graph's first forward
             # pass, and no step pays for a test. A tf.function that creates variables initialises
             # them after its first trace, and is traced again.
             with tf.init_scope():
@@ -136,7 +148,9 @@ class Replica:
         self.worker.reset(self._effects.run(self._adapter.updates))
         self._effects.run(self._vote.reset)
         if self._accumulator is not None:
-            self._effects.run(self._accumulator.clear)
+            self._effects.run(self._accumulator.reset)
+        if in_session() and self._tables is not None and not self._algorithm.asynchronous:
+            self._effects.run(self._tables.check)
         self._algorithm.start()
 
     def _add_to_window(
@@ -171,14 +185,25 @@ class Replica:
     def _update(self, gradients: Gradients, present: Tensor, missing: set[int]) -> None:
         # A variable is left alone only if no worker has a gradient for it.
         if not self._algorithm.asynchronous:
-            # Pinned after the gradients. If one worker ran it before its backward pass and another
-            # after, each would wait while the other computed.
-            with tf.control_dependencies(gradients):
-                present = tf.identity(present)
-            present, _ = self._effects.run(lambda: self._vote.run(present, batch.current().idle))
+            present, _ = self._effects.run(
+                lambda: self._vote.run(present, batch.current().idle, gradients.sources())
+            )
         self._wanted = {i: present[i] > 0 for i in sorted(missing)}
         self.worker.update(self._algorithm.step, gradients)
         self._wanted = {}
 
     def _descend(self, gradients: Sequence[Tensor]) -> None:
-        self._adapter.descend(list(gradients), self._given, self._wanted, self._effects)
+        gradients = [
+            mark.indexed() if isinstance(mark, sparse.Slices) and not mark.summed else gradient
+            for gradient, mark in zip(gradients, map(sparse.mark_of, gradients), strict=True)
+        ]
+        self._adapter.descend(gradients, self._given, self._wanted, self._effects)
+
+
+def _add(a: Any, b: Any) -> Any:
+    """Two gradients of one variable."""
+    if isinstance(a, tf.IndexedSlices) and isinstance(b, tf.IndexedSlices):
+        indices = [tf.cast(part.indices, tf.int64) for part in (a, b)]
+        values = tf.concat([a.values, b.values], 0)
+        return tf.IndexedSlices(values, tf.concat(indices, 0), a.dense_shape)
+    return tf.convert_to_tensor(a) + tf.convert_to_tensor(b)

@@ -62,6 +62,18 @@ class Adapter(ABC):
     def unscale(self, gradients: list[Tensor]) -> list[Tensor]:
         return gradients
 
+    def takes_slices(self, variable: Any) -> bool:
+        """Whether a sparse gradient for this variable stays sparse in the stock optimizer."""
+        return True
+
+    def takes_sums(self, variable: Any) -> bool:
+        """Whether `descend` wants a gradient marked with Sums, where it cannot have the slices."""
+        return False
+
+    def limit(self, variable: Any) -> float | None:
+        """To which it clips each value of a gradient, if it takes Sums."""
+        return None
+
     # An optimizer whose window is above 1 defines these three.
 
     def ends_window(self) -> Tensor:
@@ -129,10 +141,17 @@ def only_wanted(
 
         return guarded
 
-    methods = methods if wanted else []
+    with wrapping(methods if wanted else [], guard):
+        yield
+
+
+@contextmanager
+def wrapping(
+    methods: Sequence[tuple[Any, str]], wrap: Callable[[Any], Callable[..., Any]]
+) -> Iterator[None]:
     previous = [vars(owner).get(name) for owner, name in methods]
     for owner, name in methods:
-        vars(owner)[name] = guard(getattr(owner, name))
+        vars(owner)[name] = wrap(getattr(owner, name))
     try:
         yield
     finally:

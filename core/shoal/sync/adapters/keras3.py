@@ -1,6 +1,7 @@
 """Keras 3 optimizers."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import keras
@@ -8,9 +9,11 @@ import tensorflow as tf
 
 from shoal.errors import ConfigError
 from shoal.ops import Tensor
+from shoal.sync import sparse
 from shoal.sync import variables as tools
+from shoal.sync.adapters import row_sums
 from shoal.sync.adapters.base import Adapter, Wanted, only_wanted
-from shoal.sync.effects import Effects
+from shoal.sync.effects import Effects, in_session
 
 
 class Keras3Adapter(Adapter):
@@ -33,7 +36,14 @@ class Keras3Adapter(Adapter):
     def build(self, variables: Sequence[Any]) -> Sequence[Any]:
         optimizer = self.optimizer
         if not optimizer.built:
-            with keras.name_scope(optimizer.name, caller=optimizer):
+            # Outside any trace: some optimizers would leave initialising their state to its graph,
+            # which runs after the first broadcast.
+            with tf.init_scope():
+                ready = in_session() or all(tools.raw(v).is_initialized() for v in variables)
+            with (
+                tf.init_scope() if ready else nullcontext(),
+                keras.name_scope(optimizer.name, caller=optimizer),
+            ):
                 optimizer.build(list(variables))
             optimizer.built = True
         optimizer._check_variables_are_known(variables)
@@ -57,8 +67,25 @@ class Keras3Adapter(Adapter):
     ) -> None:
         # The stock method divides by the loss scale, and by the window, which take_window emptied.
         gradients = _times(gradients, self._scale * self.window)
-        with only_wanted([(part, "update_step") for part in self._parts], variables, wanted):
+        summed = any(sparse.mark_of(gradient) is not None for gradient in gradients)
+        with (
+            only_wanted([(part, "update_step") for part in self._parts], variables, wanted),
+            row_sums.understood_by(self._parts) if summed else nullcontext(),
+        ):
             self.call_stock(gradients, variables)
+
+    def takes_slices(self, variable: Any) -> bool:
+        # Its own accumulation is dense, and it cannot divide slices by a static loss scale.
+        return not any(
+            o.gradient_accumulation_steps or o.loss_scale_factor is not None
+            for o in (self.optimizer, self._part(variable))
+        )
+
+    def takes_sums(self, variable: Any) -> bool:
+        return row_sums.are_needed(self._part(variable))
+
+    def limit(self, variable: Any) -> float | None:
+        return self._part(variable).clipvalue or None
 
     def ends_window(self) -> Tensor:
         return tf.equal((self.optimizer._iterations + 1) % self.window, 0)
@@ -71,6 +98,10 @@ class Keras3Adapter(Adapter):
         means = [(g + total) / self.window for g, total in zip(gradients, sums, strict=True)]
         tools.assign(sums, [tf.zeros(total.shape, total.dtype) for total in sums])
         return means
+
+    def _part(self, variable: Any) -> Any:
+        places = getattr(self.optimizer, "_var_to_optimizer_idx", {})
+        return self._parts[places.get(self.optimizer._var_key(variable), 0)]
 
     @property
     def _parts(self) -> list[Any]:
