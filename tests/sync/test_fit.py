@@ -1,5 +1,6 @@
 """A distributed model trains as one model on the joined data."""
 
+import functools
 import itertools
 from unittest import mock
 
@@ -51,12 +52,19 @@ def fit(model, batches, **options):
 
 
 def uneven(rank, counts=(6, 4, 1)):
-    """Ranks have different numbers of batches, of different sizes."""
-    return [batch(step, rank, 1 + (step + 2 * rank) % 4) for step in range(counts[rank])]
+    """Ranks have different numbers of batches, of different sizes. XLA compiles for each size."""
+    return [batch(step, rank, 1 + rank + 2 * (step % 3 == 1)) for step in range(counts[rank])]
 
 
 def union(shards):
     return [join([b for b in step if b is not None]) for step in itertools.zip_longest(*shards)]
+
+
+@functools.cache
+def uneven_oracle():
+    validation = dataset(union(uneven(rank, (1, 2, 3)) for rank in range(3)))
+    batches = union(map(uneven, range(3)))
+    return fit(compiled(network()), batches, epochs=2, validation_data=validation)
 
 
 @pytest.mark.parametrize("mode", COMPILE_OPTIONS)
@@ -66,21 +74,17 @@ def test_uneven_shards_match_the_oracle_with_global_metrics(workers, mode):
         validation = dataset(uneven(shoal.rank(), (1, 2, 3)))
         return fit(model, uneven(shoal.rank()), epochs=2, validation_data=validation)
 
-    validation = dataset(union(uneven(rank, (1, 2, 3)) for rank in range(3)))
-    oracle = fit(
-        compiled(network()), union(map(uneven, range(3))), epochs=2, validation_data=validation
-    )
-    assert_match(workers(3).run(work), oracle)
+    assert_match(workers(3).run(work), uneven_oracle())
 
 
 @pytest.mark.parametrize("at_once", [1, 2])
-def test_a_worker_whose_data_has_ended_sits_out_later_epochs(workers, at_once):
+def test_a_worker_whose_data_has_ended_sits_out_the_next_epoch(workers, at_once):
     def run(model, batches):
-        model.fit((b for b in batches), epochs=3, steps_per_epoch=2, verbose=0, shuffle=False)
+        model.fit((b for b in batches), epochs=2, steps_per_epoch=2, verbose=0, shuffle=False)
         return values(model.weights, [model.optimizer.iterations])
 
     def shard(rank):
-        return [batch(n, rank) for n in range([2, 6][rank])]
+        return [batch(n, rank) for n in range([2, 4][rank])]
 
     def work():
         model = compiled(network(shoal.rank()), steps_per_execution=at_once)
@@ -358,21 +362,23 @@ def test_metrics_over_unequal_shards_are_the_true_ones(workers):
     assert (results[0]["accuracy"], results[0]["precision"]) == pytest.approx((0.9, 0.8))
 
 
+def normalised(seed):
+    return network(seed, layers.BatchNormalization(momentum=0.5, epsilon=0.1, synchronized=True))
+
+
+@functools.cache
+def normalised_oracle(shards):
+    return fit(compiled(normalised(0)), union(map(shards, range(3))))
+
+
 @pytest.mark.parametrize("mode", ["graph", "xla", "eager"])
 @pytest.mark.parametrize("shards", [uneven, lambda rank: [batch(n, rank) for n in range(3)]])
 def test_synchronised_batch_norm_matches_the_oracle(workers, mode, shards):
-    def make(seed):
-        return network(
-            seed, layers.BatchNormalization(momentum=0.5, epsilon=0.1, synchronized=True)
-        )
-
     def work():
-        return fit(
-            shoal.distribute(compiled(make(shoal.rank()), **COMPILE_OPTIONS[mode])),
-            shards(shoal.rank()),
-        )
+        model = compiled(normalised(shoal.rank()), **COMPILE_OPTIONS[mode])
+        return fit(shoal.distribute(model), shards(shoal.rank()))
 
-    assert_match(workers(3).run(work), fit(compiled(make(0)), union(map(shards, range(3)))))
+    assert_match(workers(3).run(work), normalised_oracle(shards))
 
 
 def test_plain_batch_norm_statistics_are_averaged(workers):

@@ -1,5 +1,7 @@
 """sync_sgd on a Keras 3 optimizer equals one worker on the joined batch."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -54,6 +56,11 @@ def train(model, optimizer, batches, mode="graph"):
     return values(model.weights, optimizer.variables)
 
 
+@functools.cache
+def oracle_of(name, size):
+    return train(network(), OPTIMIZERS[name](), [joined(step, size) for step in range(6)])
+
+
 @pytest.mark.parametrize(("mode", "size"), [("graph", 2), ("graph", 3), ("xla", 3), ("eager", 3)])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_workers_match_the_oracle_and_each_other(workers, name, mode, size):
@@ -63,8 +70,7 @@ def test_workers_match_the_oracle_and_each_other(workers, name, mode, size):
             shoal.broadcast_variables(model.variables)
         return train(model, optimizer, [batch(step, shoal.rank()) for step in range(6)], mode)
 
-    oracle = train(network(), OPTIMIZERS[name](), [joined(step, size) for step in range(6)])
-    assert_match(workers(size).run(work), oracle)
+    assert_match(workers(size).run(work), oracle_of(name, size))
 
 
 @pytest.mark.parametrize("clipping", ["clipnorm", "global_clipnorm", "clipvalue"])

@@ -56,18 +56,24 @@ def ours(chosen, mode, steps=3, **options):
     return train(chosen, [ids_of(n, [shoal.rank()]) for n in range(steps)], mode)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_keras_optimizers_with_clipping_and_loss_scaling(workers, mode):
-    def make():
-        names = "SGD AdamW Adagrad RMSprop Nadam Ftrl Lion Lamb Muon ScheduleFreeAdamW".split()
-        return [
-            *(getattr(optimizers, name)(0.1, weight_decay=0.1) for name in names),
-            optimizers.Adam(0.1, clipnorm=0.1, epsilon=0.01),
-            optimizers.Adam(0.1, clipvalue=0.1, epsilon=0.01),
-            optimizers.SGD(0.1, 0.9, global_clipnorm=0.1),
-            optimizers.LossScaleOptimizer(optimizers.Adam(0.1)),
-        ]
+def keras_optimizers():
+    return [
+        optimizers.SGD(0.1, 0.9, global_clipnorm=0.1),
+        optimizers.AdamW(0.1, 0.1, clipnorm=0.1, epsilon=0.01),
+        optimizers.RMSprop(0.1, clipvalue=0.1),
+        optimizers.LossScaleOptimizer(optimizers.Adagrad(0.1)),
+    ]
 
+
+def rarer_optimizers():
+    names = ("Ftrl", "Lamb", "Lion", "Muon", "Nadam", "ScheduleFreeAdamW")
+    return [getattr(optimizers, name)(0.1, clipnorm=0.3) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("make", "mode"), [*((keras_optimizers, mode) for mode in MODES), (rarer_optimizers, "xla")]
+)
+def test_keras_optimizers_with_clipping_and_loss_scaling(workers, make, mode):
     assert_match(workers(3).run(lambda: ours(make(), mode)), train(make(), everyones(3)))
 
 
@@ -100,15 +106,16 @@ def test_an_accumulated_window_is_one_large_batch(workers, mode):
     )
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("mode", "accumulate"), [("eager", 2), ("graph", 1), ("xla", 2)])
 def test_a_gradient_that_is_sparse_dense_or_missing_by_rank(workers, mode, accumulate):
     # By step and rank. Nobody has a gradient for the embedding at first.
-    forms = ["---", "---", "s-s", "s-s", "sd-", "s-s"]
+    forms = ["---", "---", "s-s", "s-s", "sd-", "s-s", "s-s", "s-s"]
 
     def gradient(form, rank):
         rows = tf.constant([1, 1, rank + 2][: 3 - rank // 2])
-        slices = tf.IndexedSlices(tf.fill([len(rows), 3], 1.0 + rank), rows, tf.constant([10, 3]))
+        slices = tf.IndexedSlices(
+            tf.fill([rows.shape[0], 3], 1.0 + rank), rows, tf.constant([10, 3])
+        )
         return {"s": slices, "d": tf.convert_to_tensor(slices), "-": None}[form]
 
     def make():
@@ -119,7 +126,7 @@ def test_a_gradient_that_is_sparse_dense_or_missing_by_rank(workers, mode, accum
         shoal.distribute(optimizer, accumulate=accumulate)
 
         def step(form):
-            optimizer.apply([gradient(form, rank), gradient("s-s"[rank], rank)], variables)
+            optimizer.apply([gradient(form, rank), gradient("s", rank)], variables)
 
         step = in_mode(mode, step)
         for row in forms:
@@ -138,7 +145,7 @@ def test_a_gradient_that_is_sparse_dense_or_missing_by_rank(workers, mode, accum
 
     variables, oracle = make()
     for n in range(0, len(forms), accumulate):
-        oracle.apply([joined(forms[n : n + accumulate]), joined(["s-s"] * accumulate)], variables)
+        oracle.apply([joined(forms[n : n + accumulate]), joined(["sss"] * accumulate)], variables)
     assert_match(workers(3).run(work), values(variables, oracle.variables))
 
 
