@@ -273,7 +273,7 @@ def test_sessions_that_disagree_on_which_gradient_is_sparse_are_refused(sessions
             train_op = shoal.distribute(v1.train.GradientDescentOptimizer(0.1)).minimize(loss)
             with v1.Session() as session:
                 session.run(v1.global_variables_initializer())
-                with pytest.raises(tf.errors.OpError, match=r"sparse in one rank.s graph"):
+                with pytest.raises(tf.errors.OpError, match="A gradient is sparse in one"):
                     session.run(train_op)
 
     sessions[0].run(work)

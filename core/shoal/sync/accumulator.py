@@ -103,17 +103,17 @@ class _Squares(_Table):
 
 
 class _Slices(_Table):
+    """Held as strings: the graph optimizer takes a variable to have one shape for good."""
+
     def __init__(self, mean: Variable) -> None:
         super().__init__()
-        self._rows, *tail = mean.shape
-        self.state = [
-            _growing(tail, mean.dtype, "slices"),
-            _growing([], tf.int64, "indices"),
-        ]
+        self._mean, self._rows = mean, mean.shape[0]
+        self.state = [tools.create((), tf.string, name) for name in ("slices", "indices")]
 
     def _with(self, own: sparse.Slices, kept: Tensor, share: Tensor) -> list[Tensor]:
         old, new = self._held(tf.constant(False)).scaled(kept), own.scaled(share)
-        return [tf.concat([old.values, new.values], 0), tf.concat([old.indices, new.indices], 0)]
+        pairs = [old.values, new.values], [old.indices, new.indices]
+        return [tf.io.serialize_tensor(tf.concat(pair, 0)) for pair in pairs]
 
     def _marked(self, mean: Tensor, whole: Tensor) -> Tensor:
         held = self._held(whole)
@@ -127,20 +127,16 @@ class _Slices(_Table):
         return sparse.marked(mean, sparse.Slices(values, indices, self._rows, whole))
 
     def _held(self, whole: Tensor) -> sparse.Slices:
-        values, indices = map(tools.read, self.state)
+        none = sparse.Slices.of(None, self._mean)
+        values, indices = map(_parsed, self.state, (none.values, none.indices))
         return sparse.Slices(values, indices, self._rows, whole)
 
 
-def _growing(tail: Sequence[int], dtype: Any, name: str) -> Variable:
-    """A variable of Shoal's own whose first axis may change."""
-
-    def unsized(create: Any, **options: Any) -> Variable:
-        return create(**options | {"shape": tf.TensorShape([None, *tail])})
-
-    with tf.init_scope(), tf.variable_creator_scope(unsized):
-        return tools.create([0, *tail], dtype, name)
+def _parsed(variable: Variable, empty: Tensor) -> Tensor:
+    text = tools.read(variable)
+    text = tf.where(tf.equal(text, ""), tf.io.serialize_tensor(empty), text)
+    return tf.ensure_shape(tf.io.parse_tensor(text, empty.dtype), [None, *empty.shape[1:]])
 
 
 def _zero(variables: Sequence[Variable]) -> list[Any]:
-    zeros = [tf.zeros([length or 0 for length in v.shape], v.dtype) for v in variables]
-    return tools.assign(variables, zeros)
+    return tools.assign(variables, [tf.zeros(v.shape, v.dtype) for v in variables])
