@@ -159,10 +159,10 @@ def test_steps_peers_and_graphs_are_looked_up_at_run_time(workers, mode):
 @pytest.mark.parametrize("wire", [None, "float16"])
 def test_a_mean_takes_a_share_of_the_result_in_place(workers, wire):
     class Relay(shoal.Topology):
-        def rounds(self, cluster):  # rank 0 sends the result again after it has stored it
+        def rounds(self, cluster):  # rank 0 sends the result twice, and rank 1 gets it twice
             yield [shoal.Add(1, 0), shoal.Add(2, 0)]
             yield [shoal.Copy(0, 1)]
-            yield [shoal.Copy(0, 2)]
+            yield [shoal.Copy(1, 2), shoal.Copy(0, 1)]
 
     def check():
         base = np.arange(400_000, dtype=np.float32) % 100

@@ -95,6 +95,8 @@ class _Builder:
         self.stages: list[dict[int, Action]] = [{} for _ in range(stages)]
         self.slots: dict[int, int] = {}
         self.latest: dict[int, Action] = {}  # the action that made each chunk's current value
+        updates = (update for done in schedule.rounds for update in done if update.rank == rank)
+        self.last = {update.chunk: update for update in updates}
         for chunk, owner in enumerate(schedule.owners):
             if owner == rank:
                 self._produce(0, chunk, [Source("input", 0, "result")], "result")
@@ -113,10 +115,14 @@ class _Builder:
             self._own(update.chunk) if holder == self.rank else Source("peer", holder, form)
             for holder, form in update.operands
         ]
-        self._produce(stage, update.chunk, sources, update.form)
+        # The output is written once, because a pass may blend the result into it.
+        last = update is self.last[update.chunk]
+        self._produce(stage, update.chunk, sources, update.form, last)
 
-    def _produce(self, stage: int, chunk: int, sources: list[Source], form: Form) -> None:
-        action = Action(chunk, sources, form, to_output=form == "result")
+    def _produce(
+        self, stage: int, chunk: int, sources: list[Source], form: Form, last: bool = True
+    ) -> None:
+        action = Action(chunk, sources, form, to_output=last)
         self.stages[stage][chunk] = self.latest[chunk] = action
 
     def _own(self, chunk: int) -> Source:
