@@ -97,6 +97,7 @@ def test_a_tensor_keeps_its_subnormals_and_can_meet_an_array(workers):
 
 def test_a_trace_follows_a_later_change_of_topology(workers):
     def sent():
+        shoal.all_reduce(tf.ones(1))  # a first trace that creates a variable is done twice
         function = tf.function(
             lambda: shoal.broadcast(shoal.all_reduce(tf.ones(3 * 4096)), 2), jit_compile=True
         )
