@@ -52,7 +52,7 @@ def test_the_tutorial_leads_to_a_checked_and_compared_algorithm(tmp_path):
 )
 def test_the_mistakes_that_it_suggests_are_caught(workers, tmp_path, line, replacement, failing):
     file = write(tmp_path / FILE, SOURCE.replace(line, replacement))
-    found = check(workers(3), "optimizer", "anchored", only=failing, folder=file.parents[1])
+    found = check(workers(2), "optimizer", "anchored", only=failing, folder=file.parents[1])
     for verdict in found.values():
         assert verdict.status == "FAILED" and f"self.anchor ({file}, line " in verdict.detail
 
@@ -94,7 +94,7 @@ def test_an_installed_package_serves_every_command(installed, tmp_path):
 
 @pytest.mark.parametrize("kind", EXAMPLES)
 def test_the_examples_conform(installed, workers, kind):
-    pool = workers(3) if kind in ("optimizer", "topology") else None
+    pool = workers(2) if kind in ("optimizer", "topology") else None
     assert_passes(pool, kind, EXAMPLES[kind], site=installed)
 
 

@@ -40,7 +40,7 @@ ALGORITHMS = {
     ),
     "a collective on one rank": (
         "collectives",
-        r"update 3, rank 0 at .*; ranks 1, 2 not in the plugin: .* called nothing more",
+        r"update 3, rank 0 at .*; rank 1 not in the plugin: .* called nothing more",
         """
         def step(self, gradients):
             self.worker.descend(gradients)
@@ -51,12 +51,22 @@ ALGORITHMS = {
     ),
     "different collectives": (
         "collectives",
-        "rank 0 at .*; ranks 1, 2 at .*all_gather",
+        "rank 0 at .*; rank 1 at .*all_gather",
         """
         def step(self, gradients):
             if self.worker.rank == 0:
                 self.worker.gather(gradients)  # here
             self.worker.descend(self.worker.mean(gradients))  # here
+        """,
+    ),
+    "a disagreement only in the trace": (
+        "collectives",
+        "In traced update 0, rank 0 not in the plugin; rank 1 at .*barrier",
+        """
+        def step(self, gradients):
+            self.worker.descend(gradients)
+            if shoal.rank() and not tf.executing_eagerly():
+                self.worker.barrier()  # here
         """,
     ),
     "a collective in an asynchronous step": (
@@ -94,6 +104,15 @@ ALGORITHMS = {
         def step(self, gradients):
             noise = tf.random.stateless_uniform((), [1, 2], dtype=gradients[0].dtype)
             self.worker.descend([g * noise for g in self.worker.mean(gradients)])
+        """,
+    ),
+    "an op that XLA lacks": (
+        "modes",
+        "In XLA update 0, .*PyFunc",
+        """
+        def step(self, gradients):
+            tf.numpy_function(lambda: np.float32(0), [], tf.float32)  # here
+            self.worker.descend(self.worker.mean(gradients))
         """,
     ),
     "a warm-up that never ends": (
@@ -199,7 +218,7 @@ def be_patient_for(updates):
 def test_a_faulty_algorithm(workers, tmp_path, fault):
     name, message, body = ALGORITHMS[fault]
     file = plant(tmp_path, "optimizers", "shoal.Algorithm", body)
-    pool = workers(3)
+    pool = workers(2)
     previous = pool.run(be_patient_for, (50, 100))[0]
     found = check(pool, "optimizer", "planted", only=[name], folder=tmp_path)
     pool.run(be_patient_for, previous)
@@ -219,6 +238,18 @@ def test_what_an_asynchronous_algorithm_cannot_show_is_marked(workers, tmp_path)
         "n/a      seeds        asynchronous, so a run depends on timing",
         "n/a      consensus    declared exempt: it never looks at another worker",
     ]
+
+
+def test_magnified_rounding_is_no_fault(workers, tmp_path):
+    body = """
+        def step(self, gradients):
+            # Stands for the last bit, in which a fused kernel may differ.
+            last_bit = np.finfo(gradients[0].dtype.as_numpy_dtype).eps * tf.executing_eagerly()
+            self.worker.descend([g * (1 + 1e4 * last_bit) for g in self.worker.mean(gradients)])
+    """
+    plant(tmp_path, "optimizers", "shoal.Algorithm", body)
+    found = assert_passes(workers(2), "optimizer", "planted", only=["modes"], folder=tmp_path)
+    assert "in float64; it magnifies" in found["modes"].detail
 
 
 STAR = """

@@ -14,8 +14,7 @@ from shoal import ops
 from shoal.check.subject import Subject
 from shoal.comm.objects import gather_objects
 from shoal.ops import Tensor
-from shoal.sync.algorithm import Algorithm
-from shoal.sync.worker import Worker
+from shoal.sync.worker import CountingWorker, Worker
 
 _MOST_CALLS = 1024
 _ARITHMETIC = ("Identity", "Cast", "AddV2", "Sub")
@@ -45,12 +44,12 @@ class Coverage:
         self.changes: dict[int, str] = {}
 
     @contextlib.contextmanager
-    def tracing(self, algorithm: Algorithm) -> Iterator[None]:
+    def tracing(self) -> Iterator[None]:
         """Count the runs of each call that communicates, in the step that is traced here."""
         communicate, read_updates = ops.communicate, vars(Worker)["updates"].fget
 
         def counted(*args: Any, **kwargs: Any) -> Any:
-            if found := self._caller(algorithm):
+            if found := self._caller():
                 stack, place = found
                 number, _ = self._calls.setdefault(stack, (len(self._calls), place))
                 self._counts.scatter_add(tf.IndexedSlices(tf.ones(1, tf.int64), [number]))
@@ -58,7 +57,7 @@ class Coverage:
 
         def noted(worker: Worker) -> Tensor:
             updates = read_updates(worker)
-            if found := self._caller(algorithm):
+            if found := self._caller():
                 self._reads.append((updates, found[1]))
             return updates
 
@@ -93,11 +92,11 @@ class Coverage:
         unused = [place for (_, place), runs in calls.items() if not runs]
         return Progress(len(calls), unused, max(ends), max(rank[1] for rank in everyone))
 
-    def _caller(self, algorithm: Algorithm) -> tuple[str, str] | None:
+    def _caller(self) -> tuple[str, str] | None:
         """While the algorithm's step is being traced: the stack from there, and its own line."""
         frames = list(traceback.walk_stack(inspect.currentframe()))
         for depth, (frame, _) in enumerate(frames):
-            if frame.f_code is type(algorithm).step.__code__ and not tf.executing_eagerly():
+            if frame.f_code is CountingWorker.update.__code__ and not tf.executing_eagerly():
                 stack = repr([(inner.f_code.co_filename, line) for inner, line in frames])
                 place = self._subject.place(frames[: depth + 1])
                 return stack, place or str(self._subject.plugin.path)

@@ -221,7 +221,7 @@ class AlgorithmSuite(Suite):
         trial, coverage = Trial(self.subject, "traced"), Coverage(self.subject)
 
         def explore() -> Progress:
-            with coverage.tracing(trial.algorithm):
+            with coverage.tracing():
                 trial.prepare()
             goal = _LEAST_UPDATES
             while True:
