@@ -3,6 +3,7 @@
 #include <cmath>
 #include <vector>
 
+#include "kernels/queue.h"
 #include "transport/signature.h"
 
 namespace shoal {
@@ -47,6 +48,7 @@ struct Collective {
   int64_t step = 0;              // chooses the phase of a gossip graph
   int64_t to = -1, source = -1;  // an exchange's peers; -1 is nobody
   double share = 1;              // of the mean in the output, of which the rest is the input
+  Device device = {};            // of every buffer
 
   // The arguments that may change from one run of an op to the next.
   void set_numbers(const double* numbers, size_t count) {

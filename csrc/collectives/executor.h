@@ -5,41 +5,15 @@
 // Several segments are under way at once, each in a different stage.
 #pragma once
 
-#include <optional>
-#include <vector>
-
-#include "collectives/plan.h"
-#include "kernels/kernels.h"
+#include "collectives/evaluator.h"
 #include "transport/transport.h"
 
 namespace shoal {
 
-// A stretch of the data that is contiguous in memory. The output may be the input.
-struct Extent {
-  const std::byte* input;
-  std::byte* output;
-  size_t end;  // in elements from the start of the data
-};
-
-// One run of a plan over elements of one type.
-struct Pass {
-  const std::vector<Extent>& extents;
-  size_t chunk_length;
-  DType type;
-  const Reducer* reducer;  // null where the plan only copies
-  double weight;           // of this rank's input
-  // The reducer's type, if every value is rounded to it: whoever holds the value, so that ranks get
-  // the same bits. A partial mean is then the mean so far, which cannot overflow. A mix rounds only
-  // the change that it makes, so each rank keeps the low bits of its own data.
-  std::optional<DType> wire = {};
-  double share = 1;  // the output is (1 - share) * the input + share * the result
-
-  bool converts() const { return wire || share != 1; }
-};
-
 class Executor {
  public:
-  explicit Executor(Transport& transport);
+  // The transport's messages must be in that device's memory.
+  Executor(Transport& transport, const Device& device);
 
   // Throws if the plan cannot run within the transport's limits.
   void check(const Plan& plan) const;
@@ -54,28 +28,19 @@ class Executor {
     size_t segment_length;
   };
 
-  struct alignas(64) Line {
-    std::byte bytes[64];
-  };
-
   Pipeline pipeline(const Plan& plan, size_t chunk_length, size_t value_size) const;
   double act(const Action& action, const Pass& pass, size_t begin, size_t end, size_t first_slot);
-  void convert(const Action& action, const Pass& pass, const Extent& at,
-               std::byte* const (&results)[2], size_t count, double weight);
-  void compute(const Action& action, const Pass& pass, std::byte* const (&results)[2], size_t count,
-               double weight);
-  std::byte* scratch(size_t slot) { return scratch_[slot * slot_lines_].bytes; }
+  void make_room(const Plan& plan, const Pass& pass, const Pipeline& pipeline, size_t value_size);
+  std::byte* scratch(size_t slot) const { return memory_.get() + slot * slot_bytes_; }
 
   Transport& transport_;
   const Limits limits_;
-  std::vector<Line> scratch_;
-  size_t slot_lines_ = 0;
+  const Device device_;
+  Evaluator evaluator_;
+  Memory memory_;  // the scratch slots, and then the evaluator's spare segments
+  size_t memory_bytes_ = 0, slot_bytes_ = 0;
   std::vector<double> scratch_weights_;
-  std::vector<Line> value_, widened_;  // one segment each, for a pass that converts
-  double divisor_ = 0;                 // of the plan that is running
-  double total_weight_ = 0;            // as the first chunk's result reports it
-  std::vector<Operand> operands_;
-  std::vector<Operand> contributors_;
+  double total_weight_ = 0;  // as the first chunk's result reports it
 };
 
 }  // namespace shoal

@@ -6,20 +6,7 @@ namespace {
 // Within these, a weighted sum of 16-bit values neither overflows nor underflows its partial type.
 constexpr double kLeastWeight = 1e-12, kGreatestWeight = 1e12;
 
-// Chunks start on cache lines of the data, so that each rank reduces whole lines.
-size_t chunk_length(size_t elements, size_t element_size, const Plan& plan) {
-  const size_t grain = 64 / element_size;
-  return ((elements + plan.chunks - 1) / plan.chunks + grain - 1) / grain * grain;
-}
-
 constexpr int64_t kNobody = -1;
-
-// Types of 16 bits keep their own.
-std::optional<DType> wire_type(DType type, Wire wire) {
-  if (wire == Wire::kUnchanged || !is_floating(type)) return std::nullopt;
-  if (size_of(type) == 2) return type;
-  return wire == Wire::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
-}
 
 // The output is `source`'s input, or zeros if that is nobody.
 Plan exchange_plan(int rank, int to, int source) {
@@ -73,7 +60,8 @@ Group::Group(uint32_t id, std::unique_ptr<Transport> transport)
     : id_(id),
       transport_(std::move(transport)),
       meter_(std::make_shared<Meter>(rank())),
-      executor_(*transport_) {}
+      host_(*transport_, {}),
+      gpu_(*transport_, host_) {}
 
 Registry<Group>& Group::registry() {
   static Registry<Group> groups;
@@ -88,12 +76,12 @@ Traffic Group::sent() const {
 void Group::set_topology(Topology topology, const Cancelled& cancelled) {
   if (topology.routes.count(0) == 0) throw Error("a topology needs a route from 0 bytes up");
   for (const auto& [least_bytes, route] : topology.routes) {
-    executor_.check(route.all_reduce);
-    if (route.all_gather) executor_.check(*route.all_gather);
-    for (const auto& [root, plan] : route.broadcasts) executor_.check(plan);
+    host_.check(route.all_reduce);
+    if (route.all_gather) host_.check(*route.all_gather);
+    for (const auto& [root, plan] : route.broadcasts) host_.check(plan);
   }
   for (const Gossip* gossip : {&topology.mix, &topology.push}) {
-    for (const Plan& plan : gossip->phases) executor_.check(plan);
+    for (const Plan& plan : gossip->phases) host_.check(plan);
   }
   const Turn turn(*this, next_ticket_++, cancelled);
   topology_ = std::move(topology);
@@ -167,7 +155,7 @@ double Group::execute(const Collective& collective, const Cancelled& cancelled) 
   signature.root = collective.root;
   const Plan& plan = choose_plan(collective, bytes, signature);
   signature.sequence = ++sequence_;
-  signature.contents = collective.contents;
+  signature.contents = hash_step(collective.contents, collective.device.is_host());
   signature.topology = topology_.fingerprint;
   signature.group = id_;
   signature.buffers = collective.buffers.size();
@@ -218,57 +206,27 @@ const Plan& Group::choose_plan(const Collective& collective, size_t bytes,
 }
 
 double Group::follow(const Collective& collective, const Plan& plan, size_t bytes) {
+  const Plan& all_reduce = topology_.routes.at(0).all_reduce;
+  const auto run = [&](const Plan& chosen) {
+    if (!collective.device.is_host())
+      return gpu_.run(collective, chosen, all_reduce, topology_.nccl);
+    return host_.run(collective, chosen, *Queue::open({}));
+  };
   if (collective.kind == Kind::kExchange) {
     check_pairing(collective.to, collective.source);
-    run_by_type(collective, exchange_plan(rank(), collective.to, collective.source));
+    run(exchange_plan(rank(), collective.to, collective.source));
   } else if (collective.buffers.empty()) {
-    return meet(collective.weight);
+    return host_.meet(all_reduce, collective.weight);
   } else if (collective.kind == Kind::kAllReduce) {
-    return run_by_type(collective, plan);
+    return run(plan);
   } else if (gossips(collective.kind)) {
-    run_by_type(collective, plan);
+    run(plan);
   } else {
     // A broadcast's root hears from nobody, so it would never notice a rank that disagrees.
-    if (collective.kind == Kind::kBroadcast || bytes == 0) meet(1);
-    if (bytes > 0) move(collective, plan);
+    if (collective.kind == Kind::kBroadcast || bytes == 0) host_.meet(all_reduce, 1);
+    if (bytes > 0) run(plan);
   }
   return size();
-}
-
-// An all-reduce of nothing: it returns once every rank has begun the same collective.
-double Group::meet(double weight) {
-  extents_.clear();
-  const Reducer& reducer = kernels().reducer(DType::kUInt8, ReduceOp::kSum);
-  return executor_.run(topology_.routes.at(0).all_reduce,
-                       {extents_, 0, DType::kUInt8, &reducer, weight});
-}
-
-// One pass for each type in the list.
-double Group::run_by_type(const Collective& collective, const Plan& plan) {
-  const ReduceOp op = gossips(collective.kind) ? ReduceOp::kMean : collective.op;
-  const KeepSubnormals keep;
-  double total_weight = 0;
-  uint32_t types_done = 0;
-  for (const Buffer& first : collective.buffers) {
-    const uint32_t type = 1u << static_cast<int>(first.dtype);
-    if (types_done & type) continue;
-    types_done |= type;
-    extents_.clear();
-    size_t end = 0;
-    for (const Buffer& buffer : collective.buffers) {
-      if (buffer.dtype != first.dtype || buffer.count == 0) continue;
-      extents_.push_back({static_cast<const std::byte*>(buffer.input),
-                          static_cast<std::byte*>(buffer.output), end += buffer.count});
-    }
-    const auto wire = wire_type(first.dtype, collective.wire);
-    const Reducer* const reducer = collective.kind == Kind::kExchange
-                                       ? nullptr
-                                       : &kernels().reducer(wire.value_or(first.dtype), op);
-    total_weight =
-        executor_.run(plan, {extents_, chunk_length(end, size_of(first.dtype), plan), first.dtype,
-                             reducer, collective.weight, wire, collective.share});
-  }
-  return total_weight;
 }
 
 // Peers are no part of the signature, because each rank has its own. So all ranks look at all of
@@ -279,7 +237,7 @@ void Group::check_pairing(int64_t to, int64_t source) {
   peers[2 * rank() + 1] = source;
   Collective sharing{Kind::kAllReduce, ReduceOp::kSum, 0, 1, 0, {}};
   sharing.buffers.push_back({peers.data(), peers.data(), peers.size(), DType::kInt64});
-  run_by_type(sharing, topology_.routes.at(0).all_reduce);
+  host_.run(sharing, topology_.routes.at(0).all_reduce, *Queue::open({}));
   const char* const verbs[] = {" sends to ", " receives from "};
   for (int rank = 0; rank < size(); ++rank) {
     for (int side : {0, 1}) {
@@ -293,24 +251,6 @@ void Group::check_pairing(int64_t to, int64_t source) {
                  : concat("the ranks are 0 to ", size() - 1)));
     }
   }
-}
-
-// One pass over the bytes of the whole list. In an all-gather, chunk r is rank r's list.
-void Group::move(const Collective& collective, const Plan& plan) {
-  const size_t blocks = collective.kind == Kind::kAllGather ? size() : 1;
-  extents_.clear();
-  size_t end = 0;
-  for (size_t block = 0; block < blocks; ++block) {
-    for (const Buffer& buffer : collective.buffers) {
-      const size_t bytes = buffer.count * size_of(buffer.dtype);
-      if (bytes == 0) continue;
-      extents_.push_back({static_cast<const std::byte*>(buffer.input),
-                          static_cast<std::byte*>(buffer.output) + block * bytes, end += bytes});
-    }
-  }
-  const size_t length =
-      collective.kind == Kind::kAllGather ? end / blocks : chunk_length(end, 1, plan);
-  executor_.run(plan, {extents_, length, DType::kUInt8, nullptr, 1});
 }
 
 }  // namespace shoal

@@ -10,7 +10,7 @@
 #include <optional>
 
 #include "collectives/collective.h"
-#include "collectives/executor.h"
+#include "collectives/gpu_path.h"
 #include "collectives/meter.h"
 #include "collectives/registry.h"
 
@@ -33,6 +33,7 @@ struct Topology {
   uint64_t fingerprint;
   std::map<size_t, Route> routes;  // by the least number of bytes that each serves; one is at 0
   Gossip mix = {}, push = {};
+  std::string nccl = {};  // the library that takes sums and means on a GPU, if any does
 };
 
 class Group {
@@ -65,18 +66,15 @@ class Group {
   double execute(const Collective& collective, const Cancelled& cancelled);
   const Plan& choose_plan(const Collective& collective, size_t bytes, Signature& signature) const;
   double follow(const Collective& collective, const Plan& plan, size_t bytes);
-  double run_by_type(const Collective& collective, const Plan& plan);
   void check_pairing(int64_t to, int64_t source);
-  void move(const Collective& collective, const Plan& plan);
-  double meet(double weight);
 
   const uint32_t id_;
   const std::unique_ptr<Transport> transport_;
   const std::shared_ptr<Meter> meter_;
-  Executor executor_;
+  Runner host_;
+  GpuPath gpu_;
   Topology topology_;
   uint64_t sequence_ = 0;
-  std::vector<Extent> extents_;
 
   std::atomic<uint64_t> next_ticket_ = 0;
   std::mutex turn_mutex_;

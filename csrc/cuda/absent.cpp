@@ -13,8 +13,8 @@ namespace {
 std::string build() { return ""; }
 std::vector<std::string> device_names() { refuse(); }
 std::unique_ptr<Queue> open_queue(const Device&) { refuse(); }
-void transfer(const Device&, void*, const void*, size_t) { refuse(); }
-Memory allocate(const Device&, size_t) { refuse(); }
+void copy_with(const Device&, void*, const void*, size_t) { refuse(); }
+Memory allocate_on(const Device&, size_t) { refuse(); }
 Handle share(const Memory&) { refuse(); }
 Memory open(const Device&, const Handle&) { refuse(); }
 

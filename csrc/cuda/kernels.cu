@@ -9,6 +9,8 @@ namespace shoal::cuda {
 namespace {
 
 constexpr unsigned kWarp = 32;
+// On a multiprocessor, at least. Without a figure, the compiler spills registers to fit more.
+constexpr unsigned kBlocks = 4;
 
 // Thread 0 gets the sum of the block's values, in the order of Dot::pairwise.
 __device__ double block_sum(double value) {
@@ -22,19 +24,22 @@ __device__ double block_sum(double value) {
 }
 
 template <class Work>
-__global__ __launch_bounds__(kThreads) void run_elementwise(const __grid_constant__ Launch launch) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocks) void run_elementwise(const __grid_constant__ Launch launch) {
   Work::run(launch, blockIdx.x, threadIdx.x);
 }
 
 template <class Work>
-__global__ __launch_bounds__(kThreads) void start_dots(const __grid_constant__ Launch launch,
-                                                       double* sums) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocks) void start_dots(const __grid_constant__ Launch launch,
+                                                      double* sums) {
   const double sum = block_sum(Work::run(launch, blockIdx.x, threadIdx.x));
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 
-__global__ __launch_bounds__(kThreads) void finish_dots(const __grid_constant__ Launch launch,
-                                                        double* sums) {
+__global__ __launch_bounds__(kThreads,
+                             kBlocks) void finish_dots(const __grid_constant__ Launch launch,
+                                                       double* sums) {
   const double sum = block_sum(sum_of_blocks(launch, sums, blockIdx.x, threadIdx.x));
   void* result = launch.pointers[blockIdx.x * launch.recipe.pointers];
   if (threadIdx.x == 0) *static_cast<double*>(result) = sum;

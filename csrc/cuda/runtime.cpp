@@ -50,13 +50,13 @@ std::vector<std::string> device_names() {
   return names;
 }
 
-void transfer(const Device& device, void* result, const void* x, size_t bytes) {
+void copy_with(const Device& device, void* result, const void* x, size_t bytes) {
   const Using current(device);
   check(cudaMemcpyAsync(result, x, bytes, cudaMemcpyDefault, stream_of(device)), "copy");
   check(cudaStreamSynchronize(stream_of(device)), "copy");
 }
 
-Memory allocate(const Device& device, size_t bytes) {
+Memory allocate_on(const Device& device, size_t bytes) {
   const Using current(device);
   void* data;
   check(cudaMalloc(&data, bytes), concat("allocate ", bytes >> 20, " MB for Shoal").c_str());

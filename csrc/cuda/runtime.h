@@ -17,15 +17,10 @@ std::string build();
 // The names of the GPUs that this process sees. Throws, with the cause, if it can use none.
 std::vector<std::string> device_names();
 
-// Makes the device current on this thread for as long as the queue lives.
+// The GPU's side of kernels/queue.h. A queue keeps its device current on this thread.
+Memory allocate_on(const Device& device, size_t bytes);
+void copy_with(const Device& device, void* result, const void* x, size_t bytes);
 std::unique_ptr<Queue> open_queue(const Device& device);
-
-// Copies between the host and the device after the stream's earlier work, and waits for that.
-void transfer(const Device& device, void* result, const void* x, size_t bytes);
-
-// Device memory, which is released with its last copy.
-using Memory = std::shared_ptr<std::byte>;
-Memory allocate(const Device& device, size_t bytes);
 
 // With a handle, another process of this host can open an allocation.
 using Handle = std::array<std::byte, 64>;

@@ -5,8 +5,10 @@
 
 #if defined(__CUDA_ARCH__)
 #define SHOAL_UNROLLED _Pragma("unroll")
+#define SHOAL_ROLLED _Pragma("unroll 1")  // saves registers, so that more blocks run at once
 #else
 #define SHOAL_UNROLLED
+#define SHOAL_ROLLED
 #endif
 
 namespace shoal::cuda {
@@ -94,9 +96,13 @@ struct Elementwise {
   }
 };
 
+// Two loads in flight hide more of the memory's delay, where their values fit in the registers.
+template <class T, class Value>
+constexpr size_t kPacksOf = sizeof(T) >= 4 || std::is_same_v<Value, float> ? 2 : 1;
+
 // Its pointers are two results, of which the second may be null, and the operands.
 template <class T, class Op>
-struct ReduceWork : Elementwise<ReduceWork<T, Op>, sizeof(T), sizeof(T) < 4 ? 1 : 2> {
+struct ReduceWork : Elementwise<ReduceWork<T, Op>, sizeof(T), kPacksOf<T, typename Op::Partial>> {
   using Partial = typename Op::Partial;
   static constexpr bool kMean = std::is_same_v<Op, Mean<T>>;
 
@@ -104,6 +110,7 @@ struct ReduceWork : Elementwise<ReduceWork<T, Op>, sizeof(T), sizeof(T) < 4 ? 1 
   static SHOAL_ELEMENT void apply(const Share& share, const Recipe& recipe, void* const* pointers) {
     Partial total[Share::kLength], next[Share::kLength];
     load(share, total, recipe, pointers + 2, 0);
+    SHOAL_ROLLED
     for (unsigned k = 1; k + 2 < recipe.pointers; ++k) {
       load(share, next, recipe, pointers + 2, k);
       SHOAL_UNROLLED
@@ -116,6 +123,7 @@ struct ReduceWork : Elementwise<ReduceWork<T, Op>, sizeof(T), sizeof(T) < 4 ? 1 
         for (Partial& value : total) value = Op::divide(value, weight);
       }
     }
+    SHOAL_ROLLED
     for (int r = 0; r < 2 && pointers[r]; ++r) {
       if (std::is_same_v<T, Partial> || recipe.finish) {
         share.template store<T>(pointers[r], total);
@@ -143,7 +151,7 @@ struct ReduceWork : Elementwise<ReduceWork<T, Op>, sizeof(T), sizeof(T) < 4 ? 1 
 };
 
 template <class T>
-struct BlendWork : Elementwise<BlendWork<T>, sizeof(T), sizeof(T) < 4 ? 1 : 2> {
+struct BlendWork : Elementwise<BlendWork<T>, sizeof(T), kPacksOf<T, typename Blend<T>::Value>> {
   template <class Share>
   static SHOAL_ELEMENT void apply(const Share& share, const Recipe& recipe, void* const* pointers) {
     typename Blend<T>::Value x[Share::kLength], y[Share::kLength];

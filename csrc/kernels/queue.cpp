@@ -44,6 +44,18 @@ class HostQueue final : public Queue {
 
 }  // namespace
 
+Memory allocate(const Device& device, size_t bytes) {
+  if (!device.is_host()) return cuda::allocate_on(device, bytes);
+  constexpr std::align_val_t kLine{64};
+  return {static_cast<std::byte*>(operator new(bytes, kLine)),
+          [](void* data) { operator delete(data, kLine); }};
+}
+
+void transfer(const Device& device, void* result, const void* x, size_t bytes) {
+  if (!device.is_host()) return cuda::copy_with(device, result, x, bytes);
+  std::memcpy(result, x, bytes);
+}
+
 std::unique_ptr<Queue> Queue::open(const Device& device) {
   if (device.is_host()) return std::make_unique<HostQueue>();
   return cuda::open_queue(device);

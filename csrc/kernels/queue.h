@@ -17,8 +17,16 @@ struct Device {
   void* stream = nullptr;
 };
 
+// Memory on a device, which is released with its last copy. It starts on a cache line.
+using Memory = std::shared_ptr<std::byte>;
+Memory allocate(const Device& device, size_t bytes);
+
+// Copies between the host and a device after the stream's earlier work, and waits for that.
+void transfer(const Device& device, void* result, const void* x, size_t bytes);
+
 // Kernel calls on one device, from one thread. The host runs each at once. A GPU joins a run of
-// like calls into one launch, so no call may depend on another since the last flush().
+// calls to one kernel into one launch, so flush() must come between two such calls if one depends
+// on the other.
 class Queue {
  public:
   // Throws if the device cannot be used.

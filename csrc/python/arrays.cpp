@@ -1,5 +1,7 @@
 #include "python/arrays.h"
 
+#include <pybind11/stl.h>
+
 #include <algorithm>
 
 namespace py = pybind11;
@@ -8,8 +10,6 @@ namespace shoal {
 namespace {
 
 constexpr int kDense = py::array::c_style | py::detail::npy_api::NPY_ARRAY_ALIGNED_;
-
-bool is_dense(const py::array& array) { return (array.flags() & kDense) == kDense; }
 
 struct Range {
   uintptr_t begin, end;
@@ -21,7 +21,10 @@ Range range(const void* data, size_t bytes, bool written = false) {
   return {begin, begin + bytes, written};
 }
 
-}  // namespace
+bool partly_overlap(const Array& a, const Array& b) {
+  const Range x = range(a.data, a.bytes()), y = range(b.data, b.bytes());
+  return x.begin < y.end && y.begin < x.end && (x.begin != y.begin || x.end != y.end);
+}
 
 DType element_type(const py::array& array) {
   const py::dtype type = array.dtype();
@@ -37,59 +40,79 @@ DType element_type(const py::array& array) {
   return known.emplace_back(type.num(), dtype).second;
 }
 
-void require_writable(const py::array& array, const char* what) {
-  if (!is_dense(array) || !array.writeable()) {
+std::string describe_array(DType dtype, const std::vector<int64_t>& shape) {
+  return py::str("{} of shape {}").format(name(dtype), py::tuple(py::cast(shape)));
+}
+
+py::object on_devices(const char* function) {
+  return py::module_::import("shoal.comm.devices").attr(function);
+}
+
+}  // namespace
+
+std::string Array::describe() const { return describe_array(dtype, {shape, shape + rank}); }
+
+bool Array::matches(const Array& other) const {
+  return dtype == other.dtype &&
+         std::equal(shape, shape + rank, other.shape, other.shape + other.rank);
+}
+
+Array Arrays::read(py::handle object, const Array* written) {
+  Array array = view(object);
+  if (!array.dense || (written && partly_overlap(array, *written))) {
+    array = view(any_on_host_ ? array.object.attr("copy")() : on_devices("copy")(array.object));
+  }
+  return keep(std::move(array));
+}
+
+Array Arrays::write(py::handle object, const char* what) {
+  Array array = view(object);
+  if (!array.object.is(object) || !array.dense || !array.writable) {
     throw Error(concat(what, " must be a writable, C-contiguous array"));
   }
+  return keep(std::move(array));
 }
 
-py::array readable(py::array array) {
-  return is_dense(array) ? std::move(array) : array.attr("copy")().cast<py::array>();
+Array Arrays::make(const Array& like, DType dtype, const std::vector<int64_t>& shape) {
+  if (!any_on_host_) return keep(view(on_devices("empty")(like.object, shape, name(dtype))));
+  const py::dtype type = dtype == like.dtype
+                             ? py::reinterpret_borrow<py::array>(like.object).dtype()
+                             : py::dtype(std::string(name(dtype)));
+  return keep(view(py::array(type, shape)));
 }
 
-bool partly_overlap(const py::array& a, const py::array& b) {
-  const Range x = range(a.data(), a.nbytes()), y = range(b.data(), b.nbytes());
-  return x.begin < y.end && y.begin < x.end && (x.begin != y.begin || x.end != y.end);
-}
-
-py::array ArrayCall::add(py::array input, py::handle output, int group_size) {
-  const DType dtype = element_type(input);
-  input = readable(std::move(input));
-  const int extra = collective.kind == Kind::kAllGather;
-  const auto shape = [&] {
-    std::vector<py::ssize_t> dimensions(extra, group_size);
-    dimensions.insert(dimensions.end(), input.shape(), input.shape() + input.ndim());
-    return dimensions;
-  };
-  if (!output.is_none() && !py::isinstance<py::array>(output)) {
-    throw Error("out must be a NumPy array, or a list of them for a list of inputs");
+Array Arrays::view(py::handle given) {
+  auto object = py::reinterpret_borrow<py::object>(given);
+  std::optional<View> found;
+  if (!py::isinstance<py::array>(object) && !(found = importer_.import(object))) {
+    object = py::module_::import("numpy").attr("asarray")(object);
   }
-  py::array result = output.is_none() ? py::array(input.dtype(), shape())
-                                      : py::reinterpret_borrow<py::array>(output);
-  if (!output.is_none()) {
-    require_writable(result, "out");
-    if (element_type(result) != dtype || result.ndim() != input.ndim() + extra ||
-        (extra && result.shape(0) != group_size) ||
-        !std::equal(input.shape(), input.shape() + input.ndim(), result.shape() + extra)) {
-      py::list wanted;
-      for (py::ssize_t dimension : shape()) wanted.append(dimension);
-      throw Error(
-          py::str("out must be {} of shape {}, not {} of shape {}")
-              .format(input.dtype(), py::tuple(wanted), result.dtype(), result.attr("shape")));
-    }
-    if (partly_overlap(input, result)) input = input.attr("copy")();
+  if (!found) {
+    const auto array = py::reinterpret_borrow<py::array>(object);
+    found = {array,
+             const_cast<void*>(array.data()),
+             element_type(array),
+             array.shape(),
+             static_cast<size_t>(array.ndim()),
+             (array.flags() & kDense) == kDense,
+             array.writeable()};
+    any_on_host_ = true;
   }
-  collective.add(input.data(), result.mutable_data(), dtype, input.shape(), input.ndim());
-  arrays.reserve(2);
-  arrays.push_back(std::move(input));
-  arrays.push_back(result);
-  return result;
+  if (any_on_host_ && !device().is_host()) {
+    throw Error("one call cannot take arrays both on the host and on a GPU");
+  }
+  return {std::move(*found), std::move(object)};
 }
 
-void ArrayCall::require_separate(int group_size) const {
-  const size_t copies = collective.kind == Kind::kAllGather ? group_size : 1;
+Array Arrays::keep(Array array) {
+  if (kept_.empty()) kept_.reserve(2);
+  kept_.push_back(array.owner);
+  return array;
+}
+
+void require_separate(const std::vector<Buffer>& buffers, size_t copies, const char* what) {
   std::vector<Range> ranges;
-  for (const Buffer& buffer : collective.buffers) {
+  for (const Buffer& buffer : buffers) {
     const size_t bytes = buffer.count * size_of(buffer.dtype);
     if (bytes == 0) continue;
     ranges.push_back(range(buffer.output, copies * bytes, true));
@@ -99,11 +122,31 @@ void ArrayCall::require_separate(int group_size) const {
   uintptr_t used_to = 0, written_to = 0;
   for (const Range& next : ranges) {
     if (next.begin < (next.written ? used_to : written_to)) {
-      throw Error("an array in out shares memory with another array of the list");
+      throw Error(concat(what, " shares memory with another array of the list"));
     }
     used_to = std::max(used_to, next.end);
     if (next.written) written_to = std::max(written_to, next.end);
   }
+}
+
+py::object ArrayCall::add(py::handle given, py::handle output, int group_size) {
+  std::optional<Array> result;
+  if (!output.is_none()) result = arrays.write(output, "out");
+  const Array input = arrays.read(given, result ? &*result : nullptr);
+  const bool gathers = collective.kind == Kind::kAllGather;
+  if (!result || gathers || !result->matches(input)) {
+    std::vector<int64_t> shape(gathers, group_size);
+    shape.insert(shape.end(), input.shape, input.shape + input.rank);
+    if (!result) result = arrays.make(input, input.dtype, shape);
+    if (result->dtype != input.dtype ||
+        !std::equal(shape.begin(), shape.end(), result->shape, result->shape + result->rank)) {
+      throw Error(
+          concat("out must be ", describe_array(input.dtype, shape), ", not ", result->describe()));
+    }
+  }
+  collective.add(input.data, result->data, input.dtype, input.shape, input.rank);
+  collective.device = arrays.device();
+  return std::move(result->object);
 }
 
 }  // namespace shoal

@@ -1,33 +1,57 @@
-// NumPy arrays as native buffers.
+// Python's arrays as native buffers: NumPy's on the host, and any library's on a GPU.
 #pragma once
 
 #include <pybind11/numpy.h>
 
 #include "collectives/collective.h"
+#include "python/dlpack.h"
 
 namespace shoal {
 
-DType element_type(const pybind11::array& array);
+struct Array : View {
+  std::string describe() const;
+  bool matches(const Array& other) const;  // in type and shape
 
-// Throws unless native code can write to `array` as one block.
-void require_writable(const pybind11::array& array, const char* what);
+  pybind11::object object;
+};
 
-// `array`, or a copy of it if native code cannot read it as one block.
-pybind11::array readable(pybind11::array array);
+// The arrays of one call, which are all on one device. It keeps them alive.
+class Arrays {
+ public:
+  // The array, or a copy of it if native code cannot read it as one block, or if it shares memory
+  // with `written` without being the same elements. Other objects go through numpy.asarray.
+  Array read(pybind11::handle object, const Array* written = nullptr);
+  // Throws unless native code can write to it as one block.
+  Array write(pybind11::handle object, const char* what);
+  // A new array, from the library of `like`.
+  Array make(const Array& like, DType dtype, const std::vector<int64_t>& shape);
 
-// Whether the arrays share memory without being the same elements.
-bool partly_overlap(const pybind11::array& a, const pybind11::array& b);
+  const Device& device() const { return importer_.device(); }
 
-// A collective on arrays, which it keeps alive.
+  // Ends a call's work, so that the caller's next step sees its results.
+  void hand_over(Queue& queue) const {
+    importer_.is_callers_stream() ? queue.flush() : queue.finish();
+  }
+
+ private:
+  Array view(pybind11::handle object);
+  Array keep(Array array);
+
+  DeviceImporter importer_;
+  bool any_on_host_ = false;
+  std::vector<pybind11::object> kept_;
+};
+
+// Throws if writing one buffer of a list would change another. Each output holds `copies` inputs.
+void require_separate(const std::vector<Buffer>& buffers, size_t copies, const char* what);
+
+// A collective on arrays.
 struct ArrayCall {
   // `output` is an array or None. Returns the array that will hold the result.
-  pybind11::array add(pybind11::array input, pybind11::handle output, int group_size);
-
-  // Throws if writing one array of a list would change another.
-  void require_separate(int group_size) const;
+  pybind11::object add(pybind11::handle input, pybind11::handle output, int group_size);
 
   Collective collective;
-  std::vector<pybind11::object> arrays;
+  Arrays arrays;
 };
 
 }  // namespace shoal

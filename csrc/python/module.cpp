@@ -6,7 +6,9 @@
 
 #include "collectives/group.h"
 #include "collectives/store.h"
+#include "cuda/runtime.h"
 #include "python/arrays.h"
+#include "python/kernels.h"
 #include "transport/shared_memory.h"
 
 namespace py = pybind11;
@@ -38,7 +40,7 @@ auto interruptible(const Wait& wait) {
 
 // `x` is an array or a list of arrays, and `out` is the same or None. Returns the results.
 py::object prepare(ArrayCall& call, const Group& group, py::handle x, py::handle out) {
-  if (!py::isinstance<py::list>(x)) return call.add(x.cast<py::array>(), out, group.size());
+  if (!py::isinstance<py::list>(x)) return call.add(x, out, group.size());
   const auto inputs = x.cast<py::list>();
   if (!out.is_none() && (!py::isinstance<py::list>(out) || py::len(out) != inputs.size())) {
     throw Error(concat("out must be a list of ", inputs.size(), " arrays, like the input"));
@@ -46,9 +48,12 @@ py::object prepare(ArrayCall& call, const Group& group, py::handle x, py::handle
   py::list results;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const py::object output = out.is_none() ? py::object(py::none()) : out[py::int_(i)];
-    results.append(call.add(inputs[i].cast<py::array>(), output, group.size()));
+    results.append(call.add(inputs[i], output, group.size()));
   }
-  if (!out.is_none()) call.require_separate(group.size());
+  if (!out.is_none()) {
+    const size_t copies = call.collective.kind == Kind::kAllGather ? group.size() : 1;
+    require_separate(call.collective.buffers, copies, "an array in out");
+  }
   return std::move(results);
 }
 
@@ -172,8 +177,8 @@ Gossip to_gossip(py::handle object) {
 }
 
 void set_topology(Group& group, uint64_t fingerprint, const py::dict& routes, py::handle mix,
-                  py::handle push) {
-  Topology topology{fingerprint, {}, to_gossip(mix), to_gossip(push)};
+                  py::handle push, const std::string& nccl) {
+  Topology topology{fingerprint, {}, to_gossip(mix), to_gossip(push), nccl};
   for (const auto& [least_bytes, plans] : routes) {
     Route& route = topology.routes[least_bytes.cast<size_t>()];
     route.all_reduce = to_plan(plans.attr("all_reduce"));
@@ -184,51 +189,6 @@ void set_topology(Group& group, uint64_t fingerprint, const py::dict& routes, py
   }
   interruptible(
       [&](const Cancelled& cancelled) { group.set_topology(std::move(topology), cancelled); });
-}
-
-DType common_type(const char* verb, const py::array& x, const py::array& y) {
-  const DType dtype = element_type(x);
-  if (element_type(y) != dtype || !x.attr("shape").equal(y.attr("shape"))) {
-    throw Error(py::str("cannot {} {} of shape {} with {} of shape {}")
-                    .format(verb, x.dtype(), x.attr("shape"), y.dtype(), y.attr("shape")));
-  }
-  return dtype;
-}
-
-void blend_arrays(py::array x, py::array y, double a, double b) {
-  require_writable(x, "the array to blend into");
-  const DType dtype = common_type("blend", x, y);
-  y = readable(std::move(y));
-  if (partly_overlap(x, y)) y = y.attr("copy")();
-  void* const result = x.mutable_data();
-  const void* const other = y.data();
-  const size_t count = x.size();
-  const py::gil_scoped_release released;
-  blend(dtype, result, a, result, b, other, count);
-}
-
-double dot_arrays(py::array x, py::array y) {
-  const DType dtype = common_type("multiply", x, y);
-  x = readable(std::move(x));
-  y = readable(std::move(y));
-  const void *const left = x.data(), *const right = y.data();
-  const size_t count = x.size();
-  const py::gil_scoped_release released;
-  return dot(dtype, left, right, count);
-}
-
-py::array cast_array(py::array x, const py::dtype& type) {
-  x = readable(std::move(x));
-  py::array result(type, std::vector<py::ssize_t>(x.shape(), x.shape() + x.ndim()));
-  const DType to = element_type(result), from = element_type(x);
-  void* const output = result.mutable_data();
-  const void* const input = x.data();
-  const size_t count = x.size();
-  {
-    const py::gil_scoped_release released;
-    cast(to, output, from, input, count);
-  }
-  return result;
 }
 
 double seconds(Nanoseconds time) { return std::chrono::duration<double>(time).count(); }
@@ -257,7 +217,9 @@ PYBIND11_MODULE(_native, module) {
   });
   module.def("blend", blend_arrays);
   module.def("dot", dot_arrays);
-  module.def("cast", cast_array);
+  module.def("cast", cast_arrays);
+  module.def("cuda_build", cuda::build);
+  module.def("gpu_names", cuda::device_names);
 
   py::class_<Region, std::shared_ptr<Region>>(module, "Region")
       .def(py::init([](int size, int cores, double timeout) {

@@ -1,2 +1,2 @@
 add_executable(native_tests native_tests.cpp)
-target_link_libraries(native_tests PRIVATE shoal_core)
+target_link_libraries(native_tests PRIVATE shoal_emulated)

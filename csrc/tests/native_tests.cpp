@@ -63,8 +63,12 @@ void on_every_rank(int size, const Body& body) {
   for (std::thread& thread : threads) thread.join();
 }
 
+// The host, or the GPU that cuda/tests/emulated.cpp plays.
+thread_local Device device;
+
 template <class T>
 void add(Collective& call, const std::vector<T>& input, std::vector<T>& output, DType type) {
+  call.device = device;
   const size_t length = input.size();
   call.add(input.data(), output.data(), type, &length, 1);
 }
@@ -96,6 +100,12 @@ void test_kernels() {
         }
         void* result = all.emplace_back(inputs[0].size()).data();
         build.blender(type)(result, 1.5, inputs[0].data(), -2, inputs[1].data(), count);
+        for (size_t to = 0; is_floating(type) && to < kFloatingDTypes; ++to) {
+          build.casts[to][index](all.emplace_back(count * kDTypeSizes[to]).data(), inputs[0].data(),
+                                 count);
+          const double product = build.dots[index](inputs[0].data(), inputs[to].data(), count);
+          std::memcpy(all.emplace_back(sizeof product).data(), &product, sizeof product);
+        }
         return all;
       };
       for (const Kernels* build : available_kernels()) CHECK(results(*build) == results(portable));
@@ -204,6 +214,7 @@ void test_topology() {
   std::vector<Topology> topologies;
   for (int rank = 0; rank < size; ++rank) topologies.push_back(next_topology(size));
   const auto region = std::make_shared<Region>(Region::Settings{size, 2, 120});
+  std::atomic<int> finished = 0;
   on_every_rank(size, [&](int rank) {
     Group group(0, std::make_unique<SharedMemory>(region, rank));
     group.set_topology(topologies[rank]);
@@ -212,6 +223,14 @@ void test_topology() {
       test_conversions(group, length);
       test_gossip(group, length);
     }
+    device.index = 0;
+    for (size_t length : {0, 17, 5000}) {
+      test_collectives(group, length);
+      test_conversions(group, length);
+      test_gossip(group, length);
+    }
+    // The mismatch fails the group, even for a rank that is still in an earlier collective.
+    for (++finished; finished < size;) std::this_thread::yield();
     if (size > 1) test_mismatch(group);
   });
 }

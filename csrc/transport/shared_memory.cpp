@@ -6,6 +6,8 @@
 #include <chrono>
 #include <cstdio>
 
+#include "transport/cuda_ipc.h"
+
 namespace shoal {
 namespace {
 
@@ -55,7 +57,9 @@ SharedMemory::SharedMemory(std::shared_ptr<Region> region, int rank)
   region_->join(rank);
 }
 
-Limits SharedMemory::limits() const { return {kRingBytes, Region::kLaneDepth, kSegmentBytes}; }
+Limits SharedMemory::limits() const {
+  return {kRingBytes, sizeof(Envelope) + kCacheLine, Region::kLaneDepth, kSegmentBytes};
+}
 
 Traffic SharedMemory::sent() const {
   return {bytes_sent_, messages_sent_, Nanoseconds(nanoseconds_waited_)};
@@ -69,7 +73,6 @@ void SharedMemory::begin(const Signature& signature, const Cancelled& cancelled)
 }
 
 std::byte* SharedMemory::reserve(size_t bytes) {
-  static_assert(sizeof(Envelope) + kCacheLine <= kMessageOverhead);
   const size_t length = sizeof(Envelope) + round_up(bytes, kCacheLine);
   const size_t room = kRingBytes - next_position_ % kRingBytes;
   const uint64_t position = next_position_ + (length > room ? room : 0);
@@ -81,15 +84,14 @@ std::byte* SharedMemory::reserve(size_t bytes) {
   }
   in_use_.push_back(position);
   __builtin_prefetch(&envelope(offset_of(in_use_.front())));
-  reserved_bytes_ = bytes;
   return reinterpret_cast<std::byte*>(&envelope(offset_of(position)) + 1);
 }
 
-void SharedMemory::send(const std::vector<int>& peers, double weight) {
+void SharedMemory::send(const std::vector<int>& peers, size_t bytes, double weight) {
   const uint32_t offset = offset_of(in_use_.back());
   const auto readers = static_cast<uint32_t>(peers.size());
   new (&envelope(offset)) Envelope{signature_, weight, readers, readers == 1};
-  post(offset, peers, reserved_bytes_);
+  post(offset, peers, bytes);
 }
 
 Message SharedMemory::receive(int peer) {
@@ -124,6 +126,10 @@ void SharedMemory::forward(int peer, const std::vector<int>& peers, size_t bytes
 }
 
 void SharedMemory::abort(const std::string& reason) { region_->fail({reason, kNobody}); }
+
+std::unique_ptr<Transport> SharedMemory::for_gpu(const Device& device) {
+  return std::make_unique<CudaIpc>(*this, device);
+}
 
 SharedMemory::Envelope& SharedMemory::envelope(uint32_t offset) const {
   return *reinterpret_cast<Envelope*>(region_->outboxes() + offset);

@@ -22,11 +22,14 @@ class SharedMemory final : public Transport {
   uint64_t bytes_sent_to(int peer) const override { return peers_[peer].bytes_sent; }
   void begin(const Signature& signature, const Cancelled& cancelled) override;
   std::byte* reserve(size_t bytes) override;
-  void send(const std::vector<int>& peers, double weight) override;
+  void send(const std::vector<int>& peers, size_t bytes, double weight) override;
   Message receive(int peer) override;
   void release(int peer) override;
   void forward(int peer, const std::vector<int>& peers, size_t bytes, double weight) override;
   void abort(const std::string& reason) override;
+  std::unique_ptr<Transport> for_gpu(const Device& device) override;
+
+  const std::byte* outboxes() const { return region_->outboxes(); }
 
  private:
   struct Peer {
@@ -61,7 +64,6 @@ class SharedMemory final : public Transport {
   // Positions count bytes since the start; modulo the ring's length, they are places in the outbox.
   std::deque<uint64_t> in_use_;  // messages that may still have readers, oldest first
   uint64_t next_position_ = 0;
-  size_t reserved_bytes_ = 0;
   Signature signature_{};
   const Cancelled* cancelled_ = nullptr;
   std::atomic<uint64_t> bytes_sent_ = 0;

@@ -18,8 +18,9 @@ std::string describe(const Signature& signature) {
 std::string describe_mismatch(int rank, const Signature& own, int peer, const Signature& theirs) {
   if (peer < rank) return describe_mismatch(peer, theirs, rank, own);
   const std::string first = describe(own), second = describe(theirs);
-  const char* hidden = first != second                   ? ""
-                       : own.contents != theirs.contents ? ", with other shapes, types or variables"
+  const char* hidden = first != second ? ""
+                       : own.contents != theirs.contents
+                           ? ", with other shapes, types, devices or variables"
                        : own.topology != theirs.topology ? ", on another topology"
                                                          : ", at another point of its program";
   return concat("ranks disagree on collective ", own.sequence, ": rank ", rank, " called ", first,

@@ -5,6 +5,7 @@
 #include <functional>
 #include <vector>
 
+#include "kernels/queue.h"
 #include "transport/signature.h"
 
 namespace shoal {
@@ -24,10 +25,10 @@ struct Message {
 // The same on every rank. A sender that stays within these never waits for its receivers.
 struct Limits {
   size_t staging_bytes;      // for the messages that it wrote, until every reader releases them
+  size_t message_overhead;   // staging bytes beyond a message's own
   size_t messages_per_peer;  // unreleased messages
   size_t segment_bytes;      // the message size that moves data fastest
 };
-inline constexpr size_t kMessageOverhead = 128;  // staging bytes beyond a message's own
 
 struct Traffic {
   uint64_t bytes = 0;
@@ -57,7 +58,7 @@ class Transport {
 
   // Returns memory for the next message, which the caller fills and then sends.
   virtual std::byte* reserve(size_t bytes) = 0;
-  virtual void send(const std::vector<int>& peers, double weight) = 0;
+  virtual void send(const std::vector<int>& peers, size_t bytes, double weight) = 0;
 
   // Returns the oldest message from `peer`, which is valid until it is released.
   virtual Message receive(int peer) = 0;
@@ -68,6 +69,27 @@ class Transport {
 
   // Fails the group on every rank, for good.
   virtual void abort(const std::string& reason) = 0;
+
+  // Returns a transport between the same ranks whose messages are on their GPUs, and which shares
+  // this one's collectives and counts. Every rank calls it at the same point of a collective.
+  virtual std::unique_ptr<Transport> for_gpu(const Device& device) = 0;
 };
+
+// Every rank's value, in rank order. All ranks call it at the same point of a collective.
+template <class T>
+std::vector<T> share_with_all(Transport& host, const T& own) {
+  std::vector<int> peers;
+  for (int peer = 0; peer < host.size(); ++peer) {
+    if (peer != host.rank()) peers.push_back(peer);
+  }
+  std::memcpy(host.reserve(sizeof own), &own, sizeof own);
+  host.send(peers, sizeof own, 0);
+  std::vector<T> all(host.size(), own);
+  for (const int peer : peers) {
+    std::memcpy(&all[peer], host.receive(peer).data, sizeof own);
+    host.release(peer);
+  }
+  return all;
+}
 
 }  // namespace shoal

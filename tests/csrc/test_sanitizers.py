@@ -59,7 +59,8 @@ def build_and_run(folder, options, runner, sizes):
     settings = [
         "-DSHOAL_PYTHON=OFF",
         "-DSHOAL_TESTS=ON",
-        "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON",
+        "-DSHOAL_STRICT=ON",
+        "-DSHOAL_CUDA=OFF",
         *options,
     ]
     ninja = f"-DCMAKE_MAKE_PROGRAM={CMAKE.with_name('ninja')}"

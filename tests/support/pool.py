@@ -26,7 +26,9 @@ class Pool:
         self.folder = tempfile.TemporaryDirectory()
         address = str(Path(self.folder.name, "socket"))
         self.log = Path(self.folder.name, "log")
-        tests = str(Path(__file__).parents[1])
+        tests = os.pathsep.join(
+            [str(Path(__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])]
+        )
         launcher = [sys.executable, "-m", "shoal", "run", "-n", str(size)]
         with socket(AF_UNIX) as server, self.log.open("wb") as log:
             server.bind(address)

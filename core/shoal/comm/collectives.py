@@ -1,7 +1,7 @@
 """The collectives. Every rank must call the same ones, in the same order, on equal shapes.
 
-Each takes a NumPy array, a number, a tensor or variable, or a list or tuple of them, and returns
-the same structure. A list is one operation. `None` in a list is passed through.
+Each takes a NumPy or GPU array, a number, a tensor or variable, or a list or tuple of them, and
+returns the same structure. A list is one operation. `None` in a list is passed through.
 """
 
 import operator
@@ -128,9 +128,8 @@ def start_all_reduce(
     """
     values, rebuild = unpack(x)
     outs = None if out is None else unpack(out)[0]
-    arrays = [np.asarray(value) for value in values]
     handle = (group or world()).handle
-    started = native.Pending(handle, "all_reduce", arrays, outs, op, 0, (weight, 1), wire)
+    started = native.Pending(handle, "all_reduce", values, outs, op, 0, (weight, 1), wire)
     return Pending(started, rebuild)
 
 
@@ -150,14 +149,13 @@ def _run(
     values, rebuild = unpack(x)
     if has_tensors([*values, *numbers]):
         if out is not None:
-            raise ConfigError("out= is for NumPy arrays: a tensor cannot be overwritten")
+            raise ConfigError("out= is for arrays: a tensor cannot be overwritten")
         from shoal import ops
 
         target = group.handle.id
         return rebuild(ops.communicate(group, target, kind, values, numbers, op, root, wire)[0])
     outs = None if out is None else unpack(out)[0]
-    arrays = [np.asarray(value) for value in values]
-    results = group.handle.run(kind, arrays, outs, op, root, list(map(float, numbers)), wire)
+    results = group.handle.run(kind, values, outs, op, root, list(map(float, numbers)), wire)
     if out is None:  # a number gives a number
         pairs = zip(values, results, strict=True)
         results = [result[()] if np.isscalar(value) else result for value, result in pairs]

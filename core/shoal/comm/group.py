@@ -93,14 +93,14 @@ class Group:
         """Route later collectives, traced ones too. Every rank switches at the same point."""
         schedules = prove_routes(topology, self.size)
         gossip = prove_gossip(topology, self.size, schedules)
-        text = repr((schedules, [graph.edges for graph in gossip.graphs]))
+        text = repr((schedules, [graph.edges for graph in gossip.graphs], bool(topology.nccl)))
         fingerprint = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
         mixes = gossip.plans(self.rank, push=False), gossip.plans(self.rank, push=True)
         with self._lock:
             plans = {least: Plans(lower(s, self.rank)) for least, s in schedules.items()}
             for kind, root in self._planned:
                 self._add_plans(plans, schedules, kind, root)
-            self.handle.set_topology(fingerprint, plans, *mixes)
+            self.handle.set_topology(fingerprint, plans, *mixes, topology.nccl)
             self._fingerprint, self._mixes = fingerprint, mixes
             self._schedules, self._plans = schedules, plans
             self.topology, self.gossip = topology, gossip
@@ -115,7 +115,9 @@ class Group:
             raise ConfigError(f"root={root} is not a rank: use 0 to {self.size - 1}")
         with self._lock:
             self._add_plans(self._plans, self._schedules, kind, root)
-            self.handle.set_topology(self._fingerprint, self._plans, *self._mixes)
+            self.handle.set_topology(
+                self._fingerprint, self._plans, *self._mixes, self.topology.nccl
+            )
             self._planned.add((kind, root))
 
     def _add_plans(

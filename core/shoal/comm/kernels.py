@@ -18,10 +18,7 @@ def blend(x: Any, y: Any, a: Any, b: Any) -> Any:
         from shoal import ops
 
         return unpack(x)[1](ops.blend(xs, ys, a, b))
-    for target, other in zip(xs, ys, strict=True):
-        if not isinstance(target, np.ndarray):
-            raise ConfigError(f"cannot blend into a {type(target).__name__}: pass an array")
-        native.blend(target, np.asarray(other), a, b)
+    native.blend(xs, ys, a, b)
     return x
 
 
@@ -34,8 +31,7 @@ def dot(x: Any, y: Any) -> Any:
 
         products = ops.dot(xs, ys)
     else:
-        pairs = zip(xs, ys, strict=True)
-        products = np.array([native.dot(np.asarray(a), np.asarray(b)) for a, b in pairs])
+        products = native.dot(xs, ys)
     return products if isinstance(x, list | tuple) else products[0]
 
 
@@ -55,7 +51,8 @@ def cast(x: Any, dtype: Any) -> Any:
         return rebuild(ops.cast(values, dtype))
     import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
 
-    return rebuild([native.cast(np.asarray(value), np.dtype(dtype)) for value in values])
+    name = str(dtype).removeprefix("torch.")
+    return rebuild(native.cast(values, np.dtype(dtype if name == str(dtype) else name).name))
 
 
 def _paired(verb: str, x: Any, y: Any) -> tuple[list[Any], list[Any]]:

@@ -56,6 +56,8 @@ class Topology(ABC):
     it. The data is cut into as many equal chunks as the transfers name.
     """
 
+    nccl: str = ""  # a libnccl that takes over the sums and means of floating-point GPU arrays
+
     @abstractmethod
     def rounds(self, cluster: Cluster) -> Rounds:
         """Yield rounds of transfers. Each transfer sends a value as it was before its round."""

@@ -1,56 +1,15 @@
-// Checks that the GPU's kernels give the CPU's bits. With the argument "emulated", the CPU plays
-// every thread of every block in turn, which needs neither a GPU nor CUDA.
+// Checks that the GPU's kernels give the CPU's bits. It is built for CUDA and for emulated.cpp.
 #include <functional>
 #include <iostream>
 #include <random>
 
 #include "cuda/batching.h"
-#include "cuda/runtime.h"
 
 namespace shoal::cuda {
 namespace {
 
 constexpr Device kGpu = {0, nullptr};
-constexpr size_t kHuge = (size_t{1} << 32) + 1000;
 
-struct Emulator {
-  static inline size_t launches = 0;
-
-  explicit Emulator(const Device&) {}
-
-  template <class Work>
-  void elementwise(const Launch& launch) {
-    ++launches;
-    const unsigned first = launch.counts[0] == kHuge ? launch.blocks() - 1 : 0;
-    for (unsigned block = first; block < launch.blocks(); ++block) {
-      for (unsigned thread = 0; thread < kThreads; ++thread) Work::run(launch, block, thread);
-    }
-  }
-
-  template <class Work>
-  void dot(const Launch& launch) {
-    ++launches;
-    std::vector<double> sums(launch.blocks());
-    for (unsigned block = 0; block < launch.blocks(); ++block) {
-      sums[block] = block_sum([&](unsigned thread) { return Work::run(launch, block, thread); });
-    }
-    for (unsigned task = 0; task < launch.tasks; ++task) {
-      *static_cast<double*>(launch.pointers[task * launch.recipe.pointers]) = block_sum(
-          [&](unsigned thread) { return sum_of_blocks(launch, sums.data(), task, thread); });
-    }
-  }
-
-  void wait() {}
-
-  static double block_sum(const std::function<double(unsigned)>& value) {
-    double values[kThreads];
-    for (unsigned thread = 0; thread < kThreads; ++thread) values[thread] = value(thread);
-    return Dot::pairwise(values, kThreads);
-  }
-};
-
-enum class Side { kHost, kEmulated, kGpu };
-Side tested;
 size_t checks = 0;
 
 void require(bool condition, const std::string& what) {
@@ -64,20 +23,8 @@ class Bench {
   using Bytes = std::vector<uint8_t>;
 
   // Unless `wild`, floating-point data is finite and below 2, so that every term of a sum counts.
-  Bench(Side side, bool wild) : side_(side), wild_(wild) {
-    queue = side == Side::kEmulated ? std::make_unique<BatchingQueue<Emulator>>(kGpu)
-                                    : Queue::open(side == Side::kGpu ? kGpu : Device{});
-  }
-
-  Memory allocate(size_t bytes) const {
-    if (side_ == Side::kGpu) return cuda::allocate(kGpu, bytes);
-    return {static_cast<std::byte*>(std::malloc(bytes)), std::free};
-  }
-
-  void transfer(void* result, const void* x, size_t bytes) const {
-    if (side_ == Side::kGpu) return cuda::transfer(kGpu, result, x, bytes);
-    std::memcpy(result, x, bytes);
-  }
+  Bench(const Device& device, bool wild)
+      : queue(Queue::open(device)), device_(device), wild_(wild) {}
 
   // Random elements, starting `skip` elements after an aligned address.
   std::byte* buffer(DType type, size_t count, size_t skip = 0) {
@@ -88,8 +35,9 @@ class Bench {
         bytes[top] = (bytes[top] & 0x83) | 0x3c;
       }
     }
-    const Buffer& made = buffers_.emplace_back(Buffer{allocate(bytes.size()), bytes.size(), type});
-    transfer(made.memory.get(), bytes.data(), bytes.size());
+    const Buffer& made =
+        buffers_.emplace_back(Buffer{allocate(device_, bytes.size()), bytes.size(), type});
+    transfer(device_, made.memory.get(), bytes.data(), bytes.size());
     return made.memory.get() + skip * size_of(type);
   }
 
@@ -99,7 +47,7 @@ class Bench {
     std::vector<Bytes> all;
     for (const auto& [memory, length, type] : buffers_) {
       Bytes& bytes = all.emplace_back(length);
-      transfer(bytes.data(), memory.get(), length);
+      transfer(device_, bytes.data(), memory.get(), length);
       if (!is_floating(type)) continue;
       std::vector<double> values(length / size_of(type));
       const auto host = Queue::open({});
@@ -120,7 +68,7 @@ class Bench {
     DType type;
   };
 
-  const Side side_;
+  const Device device_;
   const bool wild_;
   std::minstd_rand random_;
   std::vector<Buffer> buffers_;
@@ -128,7 +76,7 @@ class Bench {
 
 void compare(const std::string& what, const std::function<void(Bench&)>& body) {
   for (const bool wild : {false, true}) {
-    Bench expected(Side::kHost, wild), actual(tested, wild);
+    Bench expected({}, wild), actual(kGpu, wild);
     body(expected);
     body(actual);
     require(expected.contents() == actual.contents(), concat(what, wild ? " on any bits" : ""));
@@ -221,31 +169,44 @@ void test_moves() {
   });
 }
 
-void test_lists() {
-  for (const size_t tensors : {161, 1000}) {
-    Emulator::launches = 0;
-    compare(concat("blend of ", tensors, " tensors"), [&](Bench& bench) {
-      for (size_t i = 1; i <= tensors; ++i) {
-        void* x = bench.buffer(DType::kFloat32, 7 * i);
-        bench.queue->blend(DType::kFloat32, x, 0.9, x, 0.1, bench.buffer(DType::kFloat32, 7 * i),
-                           7 * i);
-      }
-    });
-    if (tested == Side::kEmulated) {
-      require(Emulator::launches == (tensors == 161 ? 2 : 12), "a list takes few launches");
-    }
+struct CountingLauncher {
+  static inline size_t launches = 0;
+
+  explicit CountingLauncher(const Device&) {}
+  template <class Work>
+  void elementwise(const Launch&) {
+    ++launches;
   }
+  template <class Work>
+  void dot(const Launch&) {}
+  void wait() {}
+};
+
+void test_list(size_t tensors, size_t launches) {
+  const auto blend_list = [&](Bench& bench) {
+    for (size_t count = 7; count <= 7 * tensors; count += 7) {
+      void *x = bench.buffer(DType::kFloat32, count), *y = bench.buffer(DType::kFloat32, count);
+      bench.queue->blend(DType::kFloat32, x, 0.9, x, 0.1, y, count);
+    }
+    bench.queue->flush();
+  };
+  compare(concat("blend of ", tensors, " tensors"), blend_list);
+  Bench counting({}, false);
+  counting.queue = std::make_unique<BatchingQueue<CountingLauncher>>(kGpu);
+  CountingLauncher::launches = 0;
+  blend_list(counting);
+  require(CountingLauncher::launches == launches, concat(tensors, " tensors in few launches"));
 }
 
 void test_64_bit_lengths() {
-  Bench bench(tested, false);
-  const Memory memory = bench.allocate(kHuge);
-  std::byte* const x = memory.get();
+  constexpr size_t kLength = (size_t{1} << 32) + 1000;
+  const Memory x = allocate(kGpu, kLength);
   Bench::Bytes tail(1000, 21);
-  bench.transfer(x + kHuge - tail.size(), tail.data(), tail.size());
-  bench.queue->blend(DType::kUInt8, x, 1, x, 1, x, kHuge);
-  bench.queue->finish();
-  bench.transfer(tail.data(), x + kHuge - tail.size(), tail.size());
+  transfer(kGpu, x.get() + kLength - tail.size(), tail.data(), tail.size());
+  const auto queue = Queue::open(kGpu);
+  queue->blend(DType::kUInt8, x.get(), 1, x.get(), 1, x.get(), kLength);
+  queue->flush();
+  transfer(kGpu, tail.data(), x.get() + kLength - tail.size(), tail.size());
   require(tail == Bench::Bytes(1000, 42), "a blend reaches past element 2^32");
 }
 
@@ -262,18 +223,17 @@ void test_all() {
   }
   test_reduction(DType::kFloat32, ReduceOp::kMean, Recipe::kMaxOperands + 1);
   test_moves();
-  test_lists();
+  test_list(161, 1);
+  test_list(1000, 6);
   test_64_bit_lengths();
 }
 
 }  // namespace
 }  // namespace shoal::cuda
 
-int main(int argc, char** argv) try {
-  using namespace shoal::cuda;
-  tested = argc > 1 && argv[1] == std::string_view("emulated") ? Side::kEmulated : Side::kGpu;
-  test_all();
-  std::cout << checks << " checks passed\n";
+int main() try {
+  shoal::cuda::test_all();
+  std::cout << shoal::cuda::checks << " checks passed\n";
 } catch (const shoal::Error& error) {
   std::cerr << error.what() << "\n";
   return 1;

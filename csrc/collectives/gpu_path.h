@@ -1,0 +1,32 @@
+// Runs a group's collectives on GPU memory: by the executor, or else by NCCL.
+#pragma once
+
+#include "collectives/nccl.h"
+#include "collectives/runner.h"
+
+namespace shoal {
+
+class GpuPath {
+ public:
+  // `host` runs on the host's memory, over `transport`.
+  GpuPath(Transport& transport, Runner& host) : transport_(transport), host_(host) {}
+
+  // Runs a collective that has begun, and returns its total weight. `all_reduce` is a plan for
+  // small data. `nccl` is the library to hand sums and means to, or is empty.
+  double run(const Collective& collective, const Plan& plan, const Plan& all_reduce,
+             const std::string& nccl);
+
+ private:
+  using Engine = std::function<double(const Collective&)>;
+
+  void check_against_host(const Engine& engine, const Device& device, const Plan& all_reduce);
+
+  Transport& transport_;
+  Runner& host_;
+  int index_ = Device::kHost;
+  std::unique_ptr<Transport> gpu_transport_;
+  std::optional<Runner> runner_;
+  std::optional<Nccl> nccl_;
+};
+
+}  // namespace shoal

@@ -1,0 +1,40 @@
+# shoal_gpu defines runtime.h: with CUDA, or else by refusing.
+if(SHOAL_CUDA STREQUAL "AUTO")
+  find_package(CUDAToolkit 12.5 QUIET)
+  set(with_cuda ${CUDAToolkit_NVCC_EXECUTABLE})
+  if(NOT CUDAToolkit_FOUND OR CMAKE_CROSSCOMPILING)
+    set(with_cuda OFF)
+  endif()
+else()
+  set(with_cuda ${SHOAL_CUDA})
+endif()
+
+if(with_cuda)
+  find_package(CUDAToolkit 12.5 REQUIRED)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE} CACHE FILEPATH "")
+  # A newer GPU compiles the last one's PTX when it loads the kernels.
+  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for")
+  enable_language(CUDA)
+  string(REGEX REPLACE "([0-9]+)[-a-z]*" "sm_\\1" architectures "${CMAKE_CUDA_ARCHITECTURES}")
+  string(REPLACE ";" " " architectures "${architectures}")
+
+  add_library(shoal_gpu STATIC kernels.cu runtime.cpp)
+  set_target_properties(shoal_gpu PROPERTIES CUDA_STANDARD 17)
+  target_compile_definitions(shoal_gpu PRIVATE SHOAL_CUDA_ARCHITECTURES="${architectures}")
+  # Without contraction into fused multiply-adds, a GPU gives the CPU's bits.
+  set(flags --fmad=false --threads=0)
+  if(SHOAL_STRICT)
+    list(APPEND flags -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  endif()
+  target_compile_options(shoal_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+  # A private copy of CUDA's runtime: it loads without a driver, and TensorFlow's may be another.
+  target_link_libraries(shoal_gpu PRIVATE CUDA::cudart_static)
+  target_link_options(shoal_gpu INTERFACE LINKER:--exclude-libs,libcudart_static.a)
+else()
+  add_library(shoal_gpu STATIC absent.cpp)
+endif()
+target_include_directories(shoal_gpu PRIVATE ..)
+
+if(SHOAL_TESTS)
+  add_subdirectory(tests)
+endif()
