@@ -1,6 +1,7 @@
 """sync_sgd on a Keras 3 optimizer equals one worker on the joined batch."""
 
 import functools
+import time
 
 import keras
 import numpy as np
@@ -266,6 +267,25 @@ def test_state_that_only_rank_0_restored_reaches_everyone(workers):
         return train(model, shoal.distribute(optimizer), [batch(9, shoal.rank())])
 
     assert_match(workers(3).run(work), train(*make(0, 3), [joined(9, 3)]))
+
+
+def test_training_depends_on_no_timing_and_survives_a_change_of_topology(workers):
+    def work():
+        results, model = [], network()
+        start = model.get_weights()
+        step = stepper(model, shoal.distribute(optimizers.SGD(0.1)))
+        for seed in range(2):
+            model.set_weights(start)
+            pauses = np.random.default_rng([seed, shoal.rank()]).random(6) * 0.01
+            for n, topology in enumerate(["ring", "star", "binary_tree", "clique", "ring", "auto"]):
+                shoal.set_topology(topology)
+                time.sleep(pauses[n])
+                step(*batch(n, shoal.rank()))
+            results.append(values(model.weights))
+        return results
+
+    runs = [run for results in workers(3).run(work) for run in results]
+    assert_match(runs, oracle_of("sgd", 3)[:4])
 
 
 def test_an_eager_first_update_leaves_replicas_equal(workers):

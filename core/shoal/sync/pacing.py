@@ -31,7 +31,7 @@ class Pacer:
     @contextmanager
     def pacing(self) -> Iterator[None]:
         """For the length of a fit, which shows its epoch iterator to only this one method."""
-        model, paced = self._model, []
+        model, paced, self._over = self._model, [], True
 
         def catch(iterator: Any) -> None:
             del vars(model)["_maybe_symbolic_build"]
