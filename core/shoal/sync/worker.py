@@ -15,6 +15,7 @@ from shoal.sync.cells import Cell, create_cells
 from shoal.sync.effects import Action, Effects, Values, in_session
 from shoal.sync.gradients import Gradients
 from shoal.sync.noise import Noise, NoiseSettings
+from shoal.sync.sparse import under_xla
 from shoal.sync.variables import Held, Variable
 from shoal.sync.versions import Versions
 
@@ -120,15 +121,14 @@ class Worker:
         """
         weight = 1.0 if weight is None else tf.maximum(ops.number(weight), _NEGLIGIBLE)
         options = {"op": "mean", "weight": weight, "share": share}
-        self.weights = self._collective("all_reduce", self.weights, **options)
+        self.weights = self._collective("all_reduce", list(self.weights), **options)  # in place
 
     def mix(
         self, tensors: Sequence[Tensor], push: bool = False, wire: Wire = None, step: Any = None
     ) -> list[Tensor]:
         """One round of `shoal.mix`, on the topology's graph for `step`: by default, `updates`."""
         step = self.updates if step is None else step
-        options: dict[str, Any] = {"wire": wire, "overwrite": _disposable(tensors)}
-        return self._effects.run(lambda: ops.mix(self._group, tensors, step, push, **options))
+        return self._effects.run(lambda: ops.mix(self._group, tensors, step, push, wire=wire))
 
     def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Every worker's tensors, stacked along a new first axis."""
@@ -175,12 +175,17 @@ class Worker:
         A `share` below 1 blends it into this worker's weights, in the same pass.
         """
         weights, updates = self.weights, self.updates
-        return self._effects.run(lambda: self._versions.fetch(weights, updates, peer, share, wire))[
-            0
-        ]
+        if self._gradients and under_xla():
+            peer = _after(self._gradients.sources()[0], peer)
+        results, _ = self._effects.run(
+            lambda: self._versions.fetch(weights, updates, peer, share, wire)
+        )
+        return results
 
     def blend(self, x: Sequence[Tensor], y: Sequence[Tensor], a: Any, b: Any) -> list[Tensor]:
         """`a * x + b * y` in one pass, written over a list that nothing else needs."""
+        if not _disposable(y):  # XLA writes over the second
+            x, y, a, b = y, x, b, a
         return self._effects.run(lambda: ops.blend(x, y, a, b))
 
     def scale(self, x: Sequence[Tensor], a: Any) -> list[Tensor]:
@@ -328,6 +333,16 @@ class CountingWorker(Worker):
         if self.noise is None or self.noise.settings.extra_mean:
             return super()._mean_gradients(gradients)
         return self.noise.mean(gradients, self.updates)
+
+
+def _after(gradient: Tensor, number: Any) -> Tensor:
+    """`number`, once the first layer's gradient is ready: XLA knows no order but that of data.
+
+    The backward pass has then done with the weights, so XLA need not copy them to write over them.
+    """
+    first = tf.reduce_sum(tf.reshape(gradient, [-1])[:1])
+    never = (first > 1) & (first < 0)  # in a form that XLA does not simplify
+    return ops.number(number) + tf.cast(never, tf.float64)
 
 
 def _disposable(tensors: Sequence[Tensor]) -> bool:
