@@ -16,7 +16,7 @@ from shoal.comm.group import Group, set_topology, world
 from shoal.comm.kernels import blend, cast, dot, squared_norm
 from shoal.comm.timeline import span, timeline
 from shoal.comm.topology import Add, Cluster, Copy, Graphs, Rounds, Topology
-from shoal.comm.trees import GraphTopology, tree_rounds
+from shoal.comm.trees import GraphTopology, set_tree, tree_rounds
 from shoal.data.dataset import Array, Dataset, Split
 from shoal.data.download import download
 from shoal.environment import local_rank, local_size, rank, size
@@ -97,6 +97,7 @@ __all__ = [
     "rank",
     "restore_algorithm_state",
     "set_topology",
+    "set_tree",
     "size",
     "span",
     "squared_norm",
