@@ -19,9 +19,11 @@ import shoal
 from benchmarks import models
 from benchmarks.timing import seconds_of, take_turns
 
-CONTENDERS = ("none", "sync_sgd", "sma", "pair_averaging")
+# "measured" is sync_sgd with the gradients' noise scale and variance on every step.
+CONTENDERS = ("none", "sync_sgd", "measured", "sma", "pair_averaging", "gossip", "local_sgd")
 SAMPLE_SECONDS = 0.04
-TURNS = 31
+PERIOD = 8  # local_sgd's, so that every sample has whole rounds
+TURNS = 21
 WARM_UP_STEPS = 2
 
 
@@ -47,8 +49,11 @@ def runner(
     optimizer = keras.optimizers.SGD(0.001)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=xla)
-    if algorithm != "none":
-        shoal.distribute(model if interface == "fit" else optimizer, algorithm)
+    target = model if interface == "fit" else optimizer
+    if algorithm == "measured":
+        shoal.measure(shoal.distribute(target))
+    elif algorithm != "none":
+        shoal.distribute(target, algorithm)
     if interface == "fit":
         options = tf.data.Options()
         options.autotune.enabled = False  # its thread ends a fit after a pause that hides the steps
@@ -75,7 +80,8 @@ def measure(interface: str, xla: bool, name: str) -> dict[str, list[float]]:
     runners = {a: runner(interface, xla, model, batch_size, a) for a in CONTENDERS}
     for run in runners.values():
         run(3)
-    steps = int(shoal.broadcast(max(4, round(SAMPLE_SECONDS / runners["none"](10) * 10))))
+    periods = max(1, round(SAMPLE_SECONDS / runners["none"](PERIOD)))
+    steps = PERIOD * int(shoal.broadcast(periods))
 
     def sample(algorithm: str) -> float:
         shoal.barrier()

@@ -61,20 +61,21 @@ def all_reduce() -> None:
 def steps(interface: str, title: str) -> None:
     launcher = [sys.executable, "-m", "shoal", "run", "-n", str(WORKERS)]
     cases = collect([*launcher, sys.executable, "-m", "benchmarks.step", interface, *MODELS])
-    algorithms = [name for name in cases[0]["samples"] if name != "none"]
+    baselines = {name: "none" for name in cases[0]["samples"] if name != "none"}
+    baselines["measured"] = "sync_sgd"
     rows = [
         [
             case["model"],
             "yes" if case["xla"] else "no",
             f"{median(case['samples']['none']) * 1e3:.2f} ms",
             *(
-                f"{paired_ratio(case['samples'][a], case['samples']['none']):.2f}x"
-                for a in algorithms
+                f"{paired_ratio(case['samples'][name], case['samples'][baseline]):.2f}x"
+                for name, baseline in baselines.items()
             ),
         ]
         for case in cases
     ]
-    table(f"{title}, relative to no synchronisation", ["Model", "XLA", "None", *algorithms], rows)
+    table(f"{title}, relative to no synchronisation", ["Model", "XLA", "None", *baselines], rows)
 
 
 SECTIONS: dict[str, Callable[[], None]] = {

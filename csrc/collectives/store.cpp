@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/kernels.h"
-
 namespace shoal {
 namespace {
 
@@ -77,8 +75,9 @@ int64_t Store::fetch(const Collective& values, int64_t peer, double a, double b)
   }
   const bool copy = a == 0 && b == 1;
   for (const Buffer& buffer : values.buffers) {
-    if (!copy) kernels().blender(buffer.dtype);  // refuse before pinning
+    if (!copy) numeric_index(buffer.dtype);  // refuse before pinning
   }
+  const auto queue = Queue::open({});
   // A slot that is still the latest after the pin is one that the writer will leave alone.
   int number;
   do {
@@ -88,7 +87,7 @@ int64_t Store::fetch(const Collective& values, int64_t peer, double a, double b)
   const std::byte* place = slot(number);
   for (const Buffer& buffer : values.buffers) {
     if (!copy) {
-      blend(buffer.dtype, buffer.output, a, buffer.input, b, place, buffer.count);
+      queue->blend(buffer.dtype, buffer.output, a, buffer.input, b, place, buffer.count);
     } else if (buffer.count > 0) {
       std::memcpy(buffer.output, place, length(buffer));
     }

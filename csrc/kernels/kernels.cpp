@@ -49,8 +49,6 @@ const Reducer& Kernels::reducer(DType type, ReduceOp op) const {
   return reducers[numeric_index(type)][static_cast<size_t>(op)];
 }
 
-Blender Kernels::blender(DType type) const { return blenders[numeric_index(type)]; }
-
 const std::vector<const Kernels*>& available_kernels() {
   static const std::vector<const Kernels*> available = [] {
     std::vector<const Kernels*> found;
@@ -81,22 +79,6 @@ KeepSubnormals::KeepSubnormals() : saved_(read_control()) {
 
 KeepSubnormals::~KeepSubnormals() {
   if (saved_ & kFlushBits) write_control(saved_);
-}
-
-void blend(DType type, void* result, double a, const void* x, double b, const void* y,
-           size_t count) {
-  const KeepSubnormals keep;
-  kernels().blender(type)(result, a, x, b, y, count);
-}
-
-double dot(DType type, const void* x, const void* y, size_t count) {
-  const KeepSubnormals keep;
-  return kernels().dots[floating_index(type)](x, y, count);
-}
-
-void cast(DType to, void* result, DType from, const void* x, size_t count) {
-  const KeepSubnormals keep;
-  kernels().casts[floating_index(to)][floating_index(from)](result, x, count);
 }
 
 }  // namespace shoal

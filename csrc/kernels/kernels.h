@@ -41,7 +41,6 @@ struct Kernels {
   void (*casts[kFloatingDTypes][kFloatingDTypes])(void* result, const void* x, size_t count);
 
   const Reducer& reducer(DType type, ReduceOp op) const;
-  Blender blender(DType type) const;
 };
 
 // The builds that this processor can run, best first. They all give the same numbers.
@@ -51,7 +50,7 @@ const std::vector<const Kernels*>& available_kernels();
 const Kernels& kernels();
 
 // TensorFlow's threads flush subnormal numbers to zero, which would make a result depend on the
-// calling thread. Hold one of these while running kernels.
+// calling thread. The host's queue holds one of these.
 class KeepSubnormals {
  public:
   KeepSubnormals();
@@ -62,10 +61,5 @@ class KeepSubnormals {
  private:
   uint64_t saved_;
 };
-
-void blend(DType type, void* result, double a, const void* x, double b, const void* y,
-           size_t count);
-double dot(DType type, const void* x, const void* y, size_t count);
-void cast(DType to, void* result, DType from, const void* x, size_t count);
 
 }  // namespace shoal

@@ -72,8 +72,10 @@ template <class Lists>
 void blend_lists(const Lists& lists, const std::vector<DType>& types) {
   const size_t n = types.size();
   const double a = lists.number(2 * n), b = lists.number(2 * n + 1);
+  const auto queue = Queue::open({});
   for (size_t i = 0; i < n; ++i) {
-    blend(types[i], lists.result(i), a, lists.operand(i), b, lists.operand(n + i), lists.count(i));
+    queue->blend(types[i], lists.result(i), a, lists.operand(i), b, lists.operand(n + i),
+                 lists.count(i));
   }
 }
 
@@ -81,9 +83,10 @@ void blend_lists(const Lists& lists, const std::vector<DType>& types) {
 template <class Lists>
 void dot_lists(const Lists& lists, const std::vector<DType>& types) {
   const size_t n = types.size();
+  const auto queue = Queue::open({});
+  auto* const products = static_cast<double*>(lists.result(0));
   for (size_t i = 0; i < n; ++i) {
-    static_cast<double*>(lists.result(0))[i] =
-        dot(types[i], lists.operand(i), lists.operand(n + i), lists.count(i));
+    queue->dot(types[i], products + i, lists.operand(i), lists.operand(n + i), lists.count(i));
   }
 }
 
@@ -91,8 +94,9 @@ void dot_lists(const Lists& lists, const std::vector<DType>& types) {
 template <class Lists>
 void cast_lists(const Lists& lists, const std::vector<DType>& types) {
   const size_t n = types.size() / 2;
+  const auto queue = Queue::open({});
   for (size_t i = 0; i < n; ++i) {
-    cast(types[n + i], lists.result(i), types[i], lists.operand(i), lists.count(i));
+    queue->cast(types[n + i], lists.result(i), types[i], lists.operand(i), lists.count(i));
   }
 }
 

@@ -99,7 +99,7 @@ void test_kernels() {
           }
         }
         void* result = all.emplace_back(inputs[0].size()).data();
-        build.blender(type)(result, 1.5, inputs[0].data(), -2, inputs[1].data(), count);
+        build.blenders[index](result, 1.5, inputs[0].data(), -2, inputs[1].data(), count);
         for (size_t to = 0; is_floating(type) && to < kFloatingDTypes; ++to) {
           build.casts[to][index](all.emplace_back(count * kDTypeSizes[to]).data(), inputs[0].data(),
                                  count);

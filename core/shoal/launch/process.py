@@ -37,6 +37,7 @@ class WorkerProcess:
         # The writing end stays open here, so that the worker can open it again by its path.
         reports, reports_end = os.pipe()
         variables = {
+            "NCCL_SOCKET_IFNAME": "lo",  # a job has one host
             "PYTHONFAULTHANDLER": "1",
             "PYTHONUNBUFFERED": "1",
             "TF_CPP_MIN_LOG_LEVEL": "1",  # warnings and errors
