@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from shoal import plugins
 from shoal.comm.group import prove_routes
-from shoal.errors import ShoalError, WorkerError
+from shoal.errors import CollectiveError, ShoalError, WorkerError
 from shoal.launch import cores
 from shoal.launch.job import DEFAULT_TIMEOUT, Job, launch
 from shoal.native import native
@@ -122,5 +122,11 @@ def _info(options: argparse.Namespace) -> None:
     print(f"shoal       {importlib.metadata.version('shoal')}")
     print(f"built for   TensorFlow {native.tensorflow_version}")
     print(f"kernels     {native.instruction_set()} (of {', '.join(native.instruction_sets())})")
+    print(f"GPU code    {native.cuda_build() or 'not built'}")
+    try:
+        gpus = ", ".join(native.gpu_names())
+    except CollectiveError as error:
+        gpus = f"none ({error})"
+    print(f"GPUs        {gpus}")
     print("transport   shared memory")
     print(f"cores       {min(len(cpus), cores.cpu_quota()):g}")

@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
@@ -36,6 +38,15 @@ def test_integers_saturate_and_keep_all_64_bits():
     assert shoal.blend(x, x, 1, 1).tolist() == [127, -128]
     big = np.array([2**63 + 1], np.uint64)
     assert shoal.blend(big, np.array([2], np.uint64), 1, 1).tolist() == [2**63 + 3]
+
+
+def test_64_bit_integers_round_as_exact_fractions_do():
+    random = np.random.default_rng(0)
+    x, y = random.integers(-(2**63), 2**63, (2, 500))
+    for a, b in [(0.9, 0.1), (0.5, 0.5), (1.5, -2), (1e30, 1)]:
+        exact = (Fraction(a) * int(p) + Fraction(b) * int(q) for p, q in zip(x, y, strict=True))
+        expected = [min(max(round(value), -(2**63)), 2**63 - 1) for value in exact]
+        assert shoal.blend(x.copy(), y, a, b).tolist() == expected
 
 
 def test_arrays_that_do_not_match_are_refused():
