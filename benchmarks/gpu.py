@@ -33,7 +33,11 @@ def race(contenders: Mapping[str, Callable[[], object]]) -> dict[str, list[float
                 call()
             torch.cuda.synchronize()
 
-        return lambda: seconds_of(run) / CALLS
+        def sample() -> float:
+            shoal.barrier()
+            return seconds_of(run) / CALLS
+
+        return sample
 
     return take_turns({name: sampler(call) for name, call in contenders.items()}, 9)
 
@@ -60,6 +64,7 @@ def blend() -> None:
 
 def all_reduce() -> None:
     cases = {"4 KB": [1024], "4 MB": [1 << 20], "ResNet-50": resnet50_sizes(), "1 GB": [1 << 28]}
+    cases["ResNet-50, unaligned"] = [length + 1 for length in resnet50_sizes()]
     lines = [f"| Mean on {shoal.size()} workers | On the GPU | Through the host | Lead |"]
     lines.append("|---|---|---|---|")
     for name, sizes in cases.items():

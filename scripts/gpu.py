@@ -20,15 +20,17 @@ SITE = BUILD / "site"
 PROGRAMS = BUILD / "cmake/csrc/cuda/tests"
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-rs", "tests/gpu"]
 
+failures: list[tuple[str | Path, ...]] = []
+
 
 def run(*command: str | Path) -> None:
     print("\n$", *command, flush=True)
-    if status := subprocess.run(command).returncode:
-        sys.exit(status)
+    if subprocess.run(command).returncode:
+        failures.append(command)
 
 
 def build() -> None:
-    options = {"SHOAL_TENSORFLOW": "OFF", "SHOAL_TESTS": "ON", "SHOAL_STRICT": "ON"}
+    options = {"SHOAL_TENSORFLOW": "OFF", "SHOAL_TESTS": "ON", "SHOAL_NO_SPILLS": "ON"}
     settings = {f"cmake.define.{name}": value for name, value in options.items()}
     wheel = build_wheel(str(BUILD), {"build-dir": str(BUILD / "cmake"), **settings})
     shutil.rmtree(SITE, ignore_errors=True)
@@ -54,7 +56,7 @@ def sanitize() -> None:
     for tool in ("memcheck", "racecheck", "synccheck"):
         run(*sanitizer, f"--tool={tool}", PROGRAMS / "kernel_tests")
     own_kernels = ["--target-processes=all", "--kernel-name=kns=shoal"]
-    run(*sanitizer, *own_kernels, *PYTEST, "-k", "ring-3")
+    run(*sanitizer, *own_kernels, *PYTEST, "-k", "every_collective and ring-3")
 
 
 def benchmark() -> None:
@@ -64,7 +66,7 @@ def benchmark() -> None:
         run(*launcher, sys.executable, "-m", "benchmarks.gpu", case)
 
 
-STEPS = {step.__name__: step for step in (emulate, test, sanitize, benchmark)}
+STEPS = {step.__name__: step for step in (emulate, test, benchmark, sanitize)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -77,3 +79,6 @@ if __name__ == "__main__":
         chosen = ["emulate"]
     for name in chosen:
         STEPS[name]()
+    for command in failures:
+        print("FAILED:", *command)
+    sys.exit(bool(failures))

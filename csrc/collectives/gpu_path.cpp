@@ -2,6 +2,14 @@
 
 namespace shoal {
 
+// A forked child, such as a data loader, can use neither CUDA nor NCCL, not even to close them.
+GpuPath::~GpuPath() {
+  if (getpid() == process_) return;
+  gpu_transport_.release();
+  runner_.release();
+  nccl_.release();
+}
+
 double GpuPath::run(const Collective& collective, const Plan& plan, const Plan& all_reduce,
                     const std::string& nccl) {
   const Device& device = collective.device;
@@ -18,7 +26,7 @@ double GpuPath::run(const Collective& collective, const Plan& plan, const Plan& 
       return nccl_->all_reduce(call, *queue, meet);
     };
     if (!nccl_) {
-      nccl_.emplace(nccl, transport_, device);
+      nccl_ = std::make_unique<Nccl>(nccl, transport_, device);
       check_against_host(engine, device, all_reduce);
     }
     return engine(collective);
@@ -26,7 +34,7 @@ double GpuPath::run(const Collective& collective, const Plan& plan, const Plan& 
 
   if (!runner_) {
     gpu_transport_ = transport_.for_gpu(device);
-    runner_.emplace(*gpu_transport_, Device{device.index});
+    runner_ = std::make_unique<Runner>(*gpu_transport_, Device{device.index});
     check_against_host(
         [&](const Collective& call) { return runner_->run(call, all_reduce, *queue); }, device,
         all_reduce);

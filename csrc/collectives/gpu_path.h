@@ -1,6 +1,8 @@
 // Runs a group's collectives on GPU memory: by the executor, or else by NCCL.
 #pragma once
 
+#include <unistd.h>
+
 #include "collectives/nccl.h"
 #include "collectives/runner.h"
 
@@ -10,6 +12,7 @@ class GpuPath {
  public:
   // `host` runs on the host's memory, over `transport`.
   GpuPath(Transport& transport, Runner& host) : transport_(transport), host_(host) {}
+  ~GpuPath();
 
   // Runs a collective that has begun, and returns its total weight. `all_reduce` is a plan for
   // small data. `nccl` is the library to hand sums and means to, or is empty.
@@ -25,8 +28,9 @@ class GpuPath {
   Runner& host_;
   int index_ = Device::kHost;
   std::unique_ptr<Transport> gpu_transport_;
-  std::optional<Runner> runner_;
-  std::optional<Nccl> nccl_;
+  std::unique_ptr<Runner> runner_;
+  std::unique_ptr<Nccl> nccl_;
+  const pid_t process_ = getpid();
 };
 
 }  // namespace shoal

@@ -23,7 +23,7 @@ if(with_cuda)
   target_compile_definitions(shoal_gpu PRIVATE SHOAL_CUDA_ARCHITECTURES="${architectures}")
   # Without contraction into fused multiply-adds, a GPU gives the CPU's bits.
   set(flags --fmad=false --threads=0)
-  if(SHOAL_STRICT)
+  if(SHOAL_NO_SPILLS)
     list(APPEND flags -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
   endif()
   target_compile_options(shoal_gpu PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")

@@ -192,19 +192,10 @@ struct DotWork {
     const T* y = static_cast<const T*>(task.pointers[2]);
     double lanes[kLanes] = {};
     if (strip + Dot::kStrip <= task.count && is_aligned(task.pointers + 1, 2)) {
-      for (size_t row = 0; row < kRows; row += kRowsAtOnce) {
-        Pack<T, kLanes> xs[kRowsAtOnce], ys[kRowsAtOnce];
-        SHOAL_UNROLLED
-        for (size_t r = 0; r < kRowsAtOnce; ++r) {
-          const size_t at = first + (row + r) * Dot::kLanes;
-          xs[r] = *reinterpret_cast<const Pack<T, kLanes>*>(x + at);
-          ys[r] = *reinterpret_cast<const Pack<T, kLanes>*>(y + at);
-        }
-        SHOAL_UNROLLED
-        for (size_t r = 0; r < kRowsAtOnce; ++r) {
-          SHOAL_UNROLLED
-          for (size_t i = 0; i < kLanes; ++i) add(lanes[i], xs[r].values[i], ys[r].values[i]);
-        }
+      if (x == y) {
+        add_strip(lanes, x + first, x + first);  // which loads and widens each element once
+      } else {
+        add_strip(lanes, x + first, y + first);
       }
     } else {
       for (size_t row = 0, at = first; row < kRows && at < task.count; ++row, at += Dot::kLanes) {
@@ -215,6 +206,22 @@ struct DotWork {
       }
     }
     return Dot::pairwise(lanes, kLanes);
+  }
+
+  static SHOAL_ELEMENT void add_strip(double (&lanes)[kLanes], const T* x, const T* y) {
+    for (size_t row = 0; row < kRows; row += kRowsAtOnce) {
+      Pack<T, kLanes> xs[kRowsAtOnce], ys[kRowsAtOnce];
+      SHOAL_UNROLLED
+      for (size_t r = 0; r < kRowsAtOnce; ++r) {
+        xs[r] = *reinterpret_cast<const Pack<T, kLanes>*>(x + (row + r) * Dot::kLanes);
+        ys[r] = *reinterpret_cast<const Pack<T, kLanes>*>(y + (row + r) * Dot::kLanes);
+      }
+      SHOAL_UNROLLED
+      for (size_t r = 0; r < kRowsAtOnce; ++r) {
+        SHOAL_UNROLLED
+        for (size_t i = 0; i < kLanes; ++i) add(lanes[i], xs[r].values[i], ys[r].values[i]);
+      }
+    }
   }
 
   static SHOAL_ELEMENT void add(double& lane, T x, T y) {

@@ -74,7 +74,10 @@ Array Arrays::write(py::handle object, const char* what) {
 }
 
 Array Arrays::make(const Array& like, DType dtype, const std::vector<int64_t>& shape) {
-  if (!any_on_host_) return keep(view(on_devices("empty")(like.object, shape, name(dtype))));
+  if (!any_on_host_) {
+    const auto other = dtype == like.dtype ? std::nullopt : std::optional(name(dtype));
+    return keep(view(on_devices("empty")(like.object, shape, other)));
+  }
   const py::dtype type = dtype == like.dtype
                              ? py::reinterpret_borrow<py::array>(like.object).dtype()
                              : py::dtype(std::string(name(dtype)));

@@ -38,6 +38,7 @@ struct ExchangeApi {
 };
 
 constexpr int32_t kCpu = 1, kCuda = 2, kCudaHost = 3, kCudaManaged = 13;
+constexpr uint8_t kComplex = 5;
 constexpr uint64_t kReadOnly = 1, kCopied = 2;
 constexpr uintptr_t kLegacyStream = 1;  // how __dlpack__ names the null stream
 
@@ -110,7 +111,9 @@ std::optional<View> DeviceImporter::import(py::handle object) {
       throw py::error_already_set();
     }
     claim(tensor.device_index, stream);
-    if (stream == device_.stream) return view_of(std::move(owner), *exported);
+    // Only __dlpack__ refuses a complex view whose conjugation is still pending.
+    if (stream == device_.stream && tensor.type_code != kComplex)
+      return view_of(std::move(owner), *exported);
   }
 
   if (!py::hasattr(object, "__dlpack_device__")) return std::nullopt;

@@ -59,7 +59,7 @@ def build_and_run(folder, options, runner, sizes):
     settings = [
         "-DSHOAL_PYTHON=OFF",
         "-DSHOAL_TESTS=ON",
-        "-DSHOAL_STRICT=ON",
+        "-DCMAKE_COMPILE_WARNING_AS_ERROR=ON",
         "-DSHOAL_CUDA=OFF",
         *options,
     ]

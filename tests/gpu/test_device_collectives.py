@@ -6,6 +6,7 @@ import pytest
 import shoal
 
 TYPES = ["float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"]
+OPS = ["sum", "mean", "min", "max", "prod"]
 SHAPES = [(), (0, 3), (7,), (33, 65), (300_001,)]
 
 
@@ -70,9 +71,6 @@ def test_every_collective_gives_the_cpus_bits(workers, size, topology):
         ]
 
     assert workers(size).run(differing) == [[]] * size
-
-
-OPS = ["sum", "mean", "min", "max", "prod"]
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
@@ -160,6 +158,10 @@ def test_nccl_gives_the_weighted_mean(own_workers, size):
         os.environ["NCCL_HOSTID"] = f"rank{shoal.rank()}"
         shoal.set_topology("nccl")
         x = list(map(on_gpu, data(shoal.rank(), TYPES[:4])))
+        shoal.all_reduce(x)
+        if (child := os.fork()) == 0:  # as a data loader does
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
         means = shoal.all_reduce(x, "mean", weight=shoal.rank() + 1.0)
         return [mean.double().cpu().numpy() for mean in means], shoal.world().bytes_sent
 

@@ -74,6 +74,9 @@ void run() {
     report(concat("dot, ", name(type)), 2, [&] { queue->dot(type, sum, x, y, count); });
     report(concat("norm, ", name(type)), 1, [&] { queue->dot(type, sum, x, x, count); });
     if (size != 2) continue;
+    const Operand hop[] = {{x, true, 1}, {y, false, 1}};  // as in the middle of a ring
+    report(concat("partial sum, ", name(type)), 2.5,
+           [&] { queue->reduce(type, ReduceOp::kSum, {hop, 2, {out}, count / 2, false, 0}); });
     report(concat("cast from ", name(type)), 1.5,
            [&] { queue->cast(DType::kFloat32, out, type, x, count / 2); });
     report(concat("cast to ", name(type)), 1.5,
