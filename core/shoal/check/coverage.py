@@ -14,7 +14,8 @@ from shoal import ops
 from shoal.check.subject import Subject
 from shoal.comm.objects import gather_objects
 from shoal.ops import Tensor
-from shoal.sync.worker import CountingWorker, Worker
+from shoal.sync.driver import DrivenWorker
+from shoal.sync.worker import Worker
 
 _MOST_CALLS = 1024
 _ARITHMETIC = ("Identity", "Cast", "AddV2", "Sub")
@@ -96,7 +97,7 @@ class Coverage:
         """While the algorithm's step is being traced: the stack from there, and its own line."""
         frames = list(traceback.walk_stack(inspect.currentframe()))
         for depth, (frame, _) in enumerate(frames):
-            if frame.f_code is CountingWorker.update.__code__ and not tf.executing_eagerly():
+            if frame.f_code is DrivenWorker.update.__code__ and not tf.executing_eagerly():
                 stack = repr([(inner.f_code.co_filename, line) for inner, line in frames])
                 place = self._subject.place(frames[: depth + 1])
                 return stack, place or str(self._subject.plugin.path)

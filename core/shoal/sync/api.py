@@ -37,9 +37,9 @@ def distribute(
 
     from shoal.sync import layers, loss_scaling, losses
     from shoal.sync import variables as tools
+    from shoal.sync.driver import DrivenWorker
     from shoal.sync.model import DistributedModel, optimizers_of
     from shoal.sync.optimizer import Synchronizer
-    from shoal.sync.worker import CountingWorker
 
     model: Any = target if isinstance(target, keras.Model) else None
     if model is not None and not (model.compiled and optimizers_of(model)):
@@ -65,7 +65,7 @@ def distribute(
         distributed = DistributedModel.of(model) or DistributedModel(model)
         distributed.reset()
         current = [replica.worker for s in distributed.synchronizers() for replica in s.replicas]
-        for worker in CountingWorker.training(tools.distinct(model.weights)):
+        for worker in DrivenWorker.training(tools.distinct(model.weights)):
             if worker not in current:  # an earlier optimizer's, whose layers may be frozen now
                 worker.retire()
     return target

@@ -10,8 +10,8 @@ import xxhash
 from shoal.comm.collectives import all_gather
 from shoal.ops import Tensor
 from shoal.sync import variables as tools
+from shoal.sync.driver import DrivenWorker
 from shoal.sync.variables import Variable
-from shoal.sync.worker import CountingWorker
 
 _standing: "weakref.WeakKeyDictionary[Consensus, None]" = weakref.WeakKeyDictionary()
 
@@ -66,7 +66,7 @@ class Consensus:
         self._seen = np.where(unequal, now[roots, np.arange(len(roots))], own)
         # State such as a central model would pull the new weights back to the old ones.
         assigned = [self._watched[i] for i in np.flatnonzero(changed.any(axis=0))]
-        for worker in CountingWorker.training(assigned):
+        for worker in DrivenWorker.training(assigned):
             worker.restart()
 
     def own_values(self) -> dict[int, Tensor]:
@@ -84,10 +84,10 @@ class Consensus:
         _standing.pop(self, None)
 
 
-def _concluding(variables: Sequence[Variable]) -> list[CountingWorker]:
+def _concluding(variables: Sequence[Variable]) -> list[DrivenWorker]:
     """The workers whose trained model is not their weights, unless it is already in place."""
     fresh = (v for v in variables if not any(id(v) in c.covered for c in _standing))
-    return [worker for worker in CountingWorker.training(fresh) if worker.concludes]
+    return [worker for worker in DrivenWorker.training(fresh) if worker.concludes]
 
 
 def places_that_differ(own: Any) -> Any:

@@ -12,9 +12,9 @@ from shoal.comm.collectives import all_reduce
 from shoal.comm.group import world
 from shoal.comm.kernels import blend, squared_norm
 from shoal.sync.consensus import digests, places_that_differ, set_aside
+from shoal.sync.driver import DrivenWorker
 from shoal.sync.optimizer import Synchronizer
 from shoal.sync.snapshots import values_of
-from shoal.sync.worker import CountingWorker
 
 _PARTS = ("compute", "transfer", "waiting")
 _SECONDS, _WAITING = 2, 4  # places in _counters
@@ -78,12 +78,12 @@ class Meter:
             row |= {f"step_{n}_seconds": x / steps for n, x in zip(_PARTS, recent, strict=True)}
         return row
 
-    def _staleness(self, workers: Sequence[CountingWorker], session: Any) -> dict[str, float]:
+    def _staleness(self, workers: Sequence[DrivenWorker], session: Any) -> dict[str, float]:
         totals = sum(values_of([worker.versions.staleness for worker in workers], session))
         behind, fetches = self._since("staleness", all_reduce(totals))
         return {"staleness": behind / fetches} if fetches > 0 else {}
 
-    def _noise(self, worker: CountingWorker, session: Any) -> dict[str, float]:
+    def _noise(self, worker: DrivenWorker, session: Any) -> dict[str, float]:
         if worker.noise is None:
             return {}
         (totals,) = values_of([worker.noise.totals], session)
@@ -107,7 +107,7 @@ def _counters() -> Any:
     return np.array([group.bytes_sent, group.messages_sent, *seconds])
 
 
-def _distance(workers: Sequence[CountingWorker], session: Any) -> float:
+def _distance(workers: Sequence[DrivenWorker], session: Any) -> float:
     variables = [variable for worker in workers for variable in worker.variables]
     aside = set_aside(variables)
     own = values_of([aside.get(id(variable), variable) for variable in variables], session)

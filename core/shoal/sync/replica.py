@@ -13,12 +13,12 @@ from shoal.sync import variables as tools
 from shoal.sync.accumulator import Accumulator
 from shoal.sync.adapters.base import Adapter
 from shoal.sync.algorithm import Algorithm
+from shoal.sync.driver import DrivenWorker
 from shoal.sync.effects import Effects, in_session
 from shoal.sync.gradients import Gradients
 from shoal.sync.tables import Tables
 from shoal.sync.variables import Variable
 from shoal.sync.vote import Vote
-from shoal.sync.worker import CountingWorker
 
 
 class Replica:
@@ -40,7 +40,7 @@ class Replica:
         self._places = {id(variable): i for i, variable in enumerate(self._variables)}
         self._slots = tools.distinct(adapter.slots(variables))
         self._effects = Effects()
-        self.worker = CountingWorker(self._variables, self._slots, self._descend, self._effects)
+        self.worker = DrivenWorker(self._variables, self._slots, self._descend, self._effects)
         self._accumulator = Accumulator(self._variables) if accumulate > 1 else None
         self._vote = Vote(tools.distinct(adapter.rates()))
         self._tables: Tables | None = None
