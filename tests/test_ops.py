@@ -225,7 +225,7 @@ def test_a_fetch_tells_its_version_and_is_counted(workers, tmp_path, mode):
             with tf.control_dependencies([published]):
                 met = ops.collective(group, "barrier", [])[1]
             with tf.control_dependencies([met]):
-                return ops.fetch_with_version(store, own, 1 - rank, 0, 1)
+                return ops.fetch(store, own, 1 - rank, 0, 1)
 
         function, results = traced(mode, body), []
         with shoal.timeline(tmp_path / "timeline.json"):

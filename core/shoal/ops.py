@@ -4,7 +4,7 @@ import functools
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
@@ -34,6 +34,16 @@ def _load() -> Any:
 _library = _load()
 
 
+class InPlace(list[Any]):
+    """Resource variables on the CPU. An op on them assigns them itself, and returns no tensors."""
+
+
+class Outcome(NamedTuple):
+    results: list[Tensor]
+    number: Tensor  # a collective's total weight, or the version of a publish or a fetch
+    norms: Tensor  # see measured_mean
+
+
 def collective(
     group: Group,
     kind: str,
@@ -53,8 +63,13 @@ def collective(
     variable's. `overwrite=False` spares it that copy.
     """
     group.plan(kind, root)
-    numbers = weight, share
-    return communicate(group, group.handle.id, kind, values, numbers, op, root, wire, overwrite)
+    target, numbers = group.handle.id, (weight, share)
+    return communicate(group, target, kind, values, numbers, op, root, wire, overwrite)[:2]
+
+
+def measured_mean(group: Group, values: Sequence[Any], weight: Any, measure: Any) -> Outcome:
+    """If `measure` holds, its norms are the squared ones of all the values and of all the means."""
+    return communicate(group, group.handle.id, "all_reduce", values, (weight, 1, measure), "mean")
 
 
 def mix(
@@ -95,18 +110,11 @@ def publish(store: Store, values: Sequence[Any], version: Any = 0) -> Tensor:
     return communicate(store.group, store.id, "publish", values, [version])[1]
 
 
-def fetch(store: Store, values: Sequence[Any], peer: Any, a: Any, b: Any) -> list[Tensor]:
-    """`a * values + b * theirs`, where theirs is `peer`'s latest version."""
-    return fetch_with_version(store, values, peer, a, b)[0]
-
-
-def fetch_with_version(
-    store: Store, values: Sequence[Any], peer: Any, a: Any, b: Any, *, overwrite: bool = True
+def fetch(
+    store: Store, values: Sequence[Any], peer: Any, a: Any, b: Any
 ) -> tuple[list[Tensor], Tensor]:
-    """The same, and the number that `peer` published that version under."""
-    results, version = communicate(
-        store.group, store.id, "fetch", values, (peer, a, b), overwrite=overwrite
-    )
+    """`a * values + b * theirs`, where theirs is `peer`'s latest version, and its number."""
+    results, version, _ = communicate(store.group, store.id, "fetch", values, (peer, a, b))
     return results, tf.cast(version, tf.int64)
 
 
@@ -126,16 +134,19 @@ def communicate(
     root: int = 0,
     wire: str | None = None,
     overwrite: bool = True,
-) -> tuple[list[Tensor], Tensor]:
+) -> Outcome:
     """The op behind everything that involves another rank. `target` is a group's or store's id."""
-    tensors = [tf.convert_to_tensor(value) for value in values]
+    in_place = isinstance(values, InPlace)
+    values = values if in_place else [tf.convert_to_tensor(value) for value in values]
+    types = [value.dtype for value in values]
     order = _order(group)
     position, label = _place_in_session()
-    results, answer = _library.shoal_communicate(
-        tensors,
+    results, answer, norms = _library.shoal_communicate(
+        [variable.handle for variable in values] if in_place else values,
         _vector(numbers),
         order,
-        R=[] if kind == "publish" else [tensor.dtype for tensor in tensors],
+        E=types,
+        R=[] if in_place or kind == "publish" else types,
         kind=kind,
         reduction=op,
         wire=wire or "unchanged",
@@ -145,7 +156,7 @@ def communicate(
         position=position,
         overwrite=overwrite,
     )
-    return list(results), answer
+    return Outcome(list(results), answer, norms)
 
 
 def blend(xs: Sequence[Any], ys: Sequence[Any], a: Any, b: Any) -> list[Tensor]:

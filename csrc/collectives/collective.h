@@ -48,7 +48,10 @@ struct Collective {
   int64_t step = 0;              // chooses the phase of a gossip graph
   int64_t to = -1, source = -1;  // an exchange's peers; -1 is nobody
   double share = 1;              // of the mean in the output, of which the rest is the input
-  Device device = {};            // of every buffer
+  // If not null, gets the squared norms of the input and of the output added to it. They are taken
+  // from each segment while it is in the cache, so their last bits vary with the rank.
+  double* norms = nullptr;
+  Device device = {};  // of every buffer
 
   // The arguments that may change from one run of an op to the next.
   void set_numbers(const double* numbers, size_t count) {

@@ -35,6 +35,16 @@ void Evaluator::run(const Action& action, const Pass& pass, size_t begin, size_t
   pass.queue.finish();
 }
 
+void Evaluator::measure(const Pass& pass, size_t begin, size_t end, Place place) {
+  cut(pass, begin, end);
+  for (const Piece& piece : pieces_) {
+    const std::byte* const data = place == Place::kInput ? piece.input : piece.output;
+    double norm;
+    pass.queue.dot(pass.type, &norm, data, data, piece.count);
+    pass.norms[place == Place::kOutput] += norm;
+  }
+}
+
 void Evaluator::cut(const Pass& pass, size_t begin, size_t end) {
   pieces_.clear();
   auto extent = std::partition_point(pass.extents.begin(), pass.extents.end(),

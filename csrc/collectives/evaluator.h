@@ -28,7 +28,8 @@ struct Pass {
   // same bits. A partial mean is then the mean so far, which cannot overflow. A mix rounds only the
   // change that it makes, so each rank keeps the low bits of its own data.
   std::optional<DType> wire = {};
-  double share = 1;  // the output is (1 - share) * the input + share * the result
+  double share = 1;         // the output is (1 - share) * the input + share * the result
+  double* norms = nullptr;  // see Collective
 
   size_t partial_size = op ? kernels().reducer(type, *op).partial_size : size_of(type);
 
@@ -53,6 +54,9 @@ class Evaluator {
   // The operands, if any, start at element `begin`. `weight` is their total.
   void run(const Action& action, const Pass& pass, size_t begin, size_t end, Targets targets,
            double weight);
+
+  // Adds the segment's squared norm, in the pass's input or output, to that of the pass.
+  void measure(const Pass& pass, size_t begin, size_t end, Place place);
 
   // One for each of the action's sources. The data is null for the pass's own input or output.
   std::vector<Operand> operands;

@@ -69,12 +69,24 @@ void Executor::make_room(const Plan& plan, const Pass& pass, const Pipeline& pip
   evaluator_.spares[1] = scratch(slots) + spare_bytes;
 }
 
+void Executor::find_ends(const Plan& plan) {
+  ends_.assign(plan.chunks, {});
+  for (const std::vector<Action>& stage : plan.stages) {
+    for (const Action& action : stage) {
+      auto& [first, last] = ends_[action.chunk];
+      if (!first) first = &action;
+      if (action.to_output) last = &action;
+    }
+  }
+}
+
 double Executor::run(const Plan& plan, const Pass& pass) {
   const size_t widest = pass.value_size(Form::kPartial);
   const Pipeline chosen = pipeline(plan, pass.chunk_length, widest);
   const auto [stride, depth, length] = chosen;
   make_room(plan, pass, chosen, widest);
   evaluator_.divisor = plan.divisor;
+  if (pass.norms) find_ends(plan);
   const size_t total = pass.extents.empty() ? 0 : pass.extents.back().end;
   const size_t stages = plan.stages.size();
   const size_t segments = std::max<size_t>(1, divide_up(pass.chunk_length, length));
@@ -90,7 +102,13 @@ double Executor::run(const Plan& plan, const Pass& pass) {
         // and the weight between all ranks.
         const bool first = segment == 0 && action.chunk == 0;
         if (begin == end && !first) continue;
+        if (pass.norms && &action == ends_[action.chunk].first) {
+          evaluator_.measure(pass, begin, end, Place::kInput);
+        }
         const double weight = act(action, pass, begin, end, segment % depth * plan.scratch_slots);
+        if (pass.norms && &action == ends_[action.chunk].second) {
+          evaluator_.measure(pass, begin, end, Place::kOutput);
+        }
         if (first && action.to_output) total_weight_ = weight;
       }
     }

@@ -31,6 +31,7 @@ class Executor {
   Pipeline pipeline(const Plan& plan, size_t chunk_length, size_t value_size) const;
   double act(const Action& action, const Pass& pass, size_t begin, size_t end, size_t first_slot);
   void make_room(const Plan& plan, const Pass& pass, const Pipeline& pipeline, size_t value_size);
+  void find_ends(const Plan& plan);
   std::byte* scratch(size_t slot) const { return memory_.get() + slot * slot_bytes_; }
 
   Transport& transport_;
@@ -40,6 +41,8 @@ class Executor {
   Memory memory_;  // the scratch slots, and then the evaluator's spare segments
   size_t memory_bytes_ = 0, slot_bytes_ = 0;
   std::vector<double> scratch_weights_;
+  // For each chunk: its first action, and the last that writes its output.
+  std::vector<std::pair<const Action*, const Action*>> ends_;
   double total_weight_ = 0;  // as the first chunk's result reports it
 };
 

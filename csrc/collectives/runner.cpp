@@ -52,7 +52,8 @@ double Runner::run_by_type(const Collective& collective, const Plan& plan, Queue
     }
     total_weight = executor_.run(
         plan, {queue, extents_, chunk_length(end, size_of(first.dtype), plan), first.dtype, op,
-               collective.weight, wire_type(first.dtype, collective.wire), collective.share});
+               collective.weight, wire_type(first.dtype, collective.wire), collective.share,
+               collective.norms});
   }
   return total_weight;
 }

@@ -134,9 +134,13 @@ struct Communication {
   Collective empty_call() const { return {kind, op, root, 1, label, {}, wire}; }
 
   // `numbers` is a fetch's peer and coefficients, a publish's version, or what the collective
-  // takes. Returns a collective's total weight, or the version of a publish or a fetch.
-  double run(Collective& call, const double* numbers, size_t count, const Cancelled& stop) const {
+  // takes. A third number of a collective asks for its two `norms`, unless it is 0.
+  // Returns a collective's total weight, or the version of a publish or a fetch.
+  double run(Collective& call, const double* numbers, size_t count, double* norms,
+             const Cancelled& stop) const {
+    norms[0] = norms[1] = 0;
     if (access == Access::kCollective) {
+      if (count == 3 && numbers[--count] != 0) call.norms = norms;
       call.set_numbers(numbers, count);
       return Group::registry().find(target)->run(call, stop);
     }

@@ -2,6 +2,8 @@
 #include "tensorflow/call.h"
 #include "tensorflow/core/framework/cancellation.h"
 #include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+#include "tensorflow/core/framework/resource_var.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
 namespace shoal {
@@ -16,7 +18,7 @@ using tensorflow::shape_inference::InferenceContext;
 absl::Status communication_shapes(InferenceContext* context) {
   std::string kind;
   TF_RETURN_IF_ERROR(context->GetAttr("kind", &kind));
-  const int count = context->num_outputs() - 1;
+  const int count = context->num_outputs() - 2;
   for (int i = 0; i < count; ++i) {
     auto shape = context->input(i);
     if (kind == name(Kind::kAllGather)) {
@@ -25,6 +27,7 @@ absl::Status communication_shapes(InferenceContext* context) {
     context->set_output(i, shape);
   }
   context->set_output(count, context->Scalar());
+  context->set_output(count + 1, context->Vector(2));
   return absl::OkStatus();
 }
 
@@ -51,15 +54,18 @@ absl::Status cast_shapes(InferenceContext* context) {
 
 // `order` is a variable that stands for the group. TensorFlow runs the ops that take one variable
 // in program order, across branches, loops and calls. `position` does the same for session graphs:
-// see session_order.cpp. R is T, or empty for a publish. `overwrite` lets XLA put each result over
-// its input, which it must then copy if that is still needed.
+// see session_order.cpp. The list holds tensors or variables, whose elements have the types E. The
+// op assigns the variables itself, so R is empty for those and for a publish, and otherwise is E.
+// `overwrite` lets XLA put each result over its input, which it must then copy if still needed.
 REGISTER_OP("ShoalCommunicate")
     .Input("tensors: T")
     .Input("numbers: double")
     .Input("order: resource")
     .Output("results: R")
     .Output("number: double")
+    .Output("norms: double")
     .Attr("T: list(type) >= 0")
+    .Attr("E: list(type) >= 0")
     .Attr("R: list(type) >= 0")
     .Attr("kind: string")
     .Attr("reduction: string")
@@ -117,36 +123,67 @@ struct GuardedOpKernel : Guarded<OpKernel, Body> {
   void Compute(OpKernelContext* context) override { this->run(context); }
 };
 
+// A variable's value, and where its next value goes: over it, unless something else still reads it.
+class Update {
+ public:
+  Update(OpKernelContext* context, int input, bool writes) {
+    require(LookupResource(context, HandleFromInput(context, input), &variable_));
+    const tensorflow::mutex_lock lock(*variable_->mu());
+    const bool shared = !variable_->tensor()->RefCountIsOne();
+    before = after = *variable_->tensor();
+    if (writes && shared) require(context->allocate_temp(before.dtype(), before.shape(), &after));
+  }
+
+  void commit() {
+    if (after.data() == before.data()) return;
+    const tensorflow::mutex_lock lock(*variable_->mu());
+    *variable_->tensor() = after;
+  }
+
+  Tensor before, after;
+
+ private:
+  tensorflow::core::RefCountPtr<tensorflow::Var> variable_;
+};
+
 class CommunicateKernel {
  public:
   explicit CommunicateKernel(OpKernelConstruction* context)
-      : communication_(context), types_(element_types(context)) {}
+      : communication_(context), types_(element_types(context, "E")) {}
 
   void run(OpKernelContext* context) {
     const int count = types_.size();
     Collective call = communication_.empty_call();
     call.buffers.reserve(count);
+    std::vector<Update> updates;
     for (int i = 0; i < count; ++i) {
-      const Tensor& input = context->input(i);
+      const Tensor* input = &context->input(i);
       Tensor* output = nullptr;
-      if (communication_.gathers()) {
-        tensorflow::TensorShape shape = input.shape();
+      if (input->dtype() == tensorflow::DT_RESOURCE) {
+        updates.reserve(count);
+        Update& update = updates.emplace_back(context, i, communication_.has_results());
+        input = &update.before;
+        output = &update.after;
+      } else if (communication_.gathers()) {
+        tensorflow::TensorShape shape = input->shape();
         shape.InsertDim(0, communication_.group_size());
         require(context->allocate_output(i, shape, &output));
       } else if (communication_.has_results()) {
-        require(context->forward_input_or_allocate_output({i}, i, input.shape(), &output));
+        require(context->forward_input_or_allocate_output({i}, i, input->shape(), &output));
       }
-      const auto shape = input.shape().dim_sizes();
-      call.add(input.data(), output ? output->data() : nullptr, types_[i], shape.data(),
+      const auto shape = input->shape().dim_sizes();
+      call.add(input->data(), output ? output->data() : nullptr, types_[i], shape.data(),
                shape.size());
     }
-    Tensor* number;
-    require(context->allocate_output(context->num_outputs() - 1, {}, &number));
+    Tensor *number, *norms;
+    require(context->allocate_output(context->num_outputs() - 2, {}, &number));
+    require(context->allocate_output(context->num_outputs() - 1, {2}, &norms));
     const auto numbers = context->input(count).flat<double>();
-    number->scalar<double>()() =
-        communication_.run(call, numbers.data(), numbers.size(), [context] {
+    number->scalar<double>()() = communication_.run(
+        call, numbers.data(), numbers.size(), norms->flat<double>().data(), [context] {
           return context->cancellation_manager() && context->cancellation_manager()->IsCancelled();
         });
+    for (Update& update : updates) update.commit();
   }
 
  private:

@@ -84,26 +84,31 @@ class CommunicateCompiler {
  public:
   explicit CommunicateCompiler(OpKernelConstruction* context)
       : communication_(context),
-        types_(element_types(context)),
+        types_(element_types(context, "E")),
         overwrite_(attribute<bool>(context, "overwrite")) {}
 
   void run(XlaOpKernelContext* context) {
     const int count = types_.size();
     CustomCall call(context);
+    std::vector<tensorflow::XlaResource*> variables;
     for (int i = 0; i < count; ++i) {
+      const bool is_variable = context->input_type(i) == tensorflow::DT_RESOURCE;
+      if (is_variable) require(context->GetResourceInput(i, &variables.emplace_back()));
+      const xla::XlaOp input = is_variable ? variables.back()->value() : context->Input(i);
       if (communication_.gathers()) {
         call.add_result(xla::ShapeUtil::PrependMajorDimension(communication_.group_size(),
-                                                              call.add_operand(context->Input(i))));
+                                                              call.add_operand(input)));
       } else if (!communication_.has_results()) {
-        call.add_operand(context->Input(i));
+        call.add_operand(input);
       } else if (overwrite_) {
-        call.add_in_place(context->Input(i));
+        call.add_in_place(input);
       } else {
-        call.add_result(call.add_operand(context->Input(i)));
+        call.add_result(call.add_operand(input));
       }
     }
     call.add_operand(context->Input(count));
     call.add_result(xla::ShapeUtil::MakeShape(xla::F64, {}));
+    call.add_result(xla::ShapeUtil::MakeShape(xla::F64, {2}));
 
     // XLA drops control edges. Passing the group's variable through each call keeps their order.
     tensorflow::XlaResource* order;
@@ -114,10 +119,13 @@ class CommunicateCompiler {
         types_attribute(types_) + ", " +
         bytes_attribute("communication", &communication_, sizeof communication_);
     const xla::XlaOp results = call.emit(kCommunicateTarget, attributes, /*has_side_effect=*/true);
-    const int outputs = context->num_outputs();
-    for (int i = 0; i < outputs; ++i) context->SetOutput(i, xla::GetTupleElement(results, i));
-    require(context->AssignVariable(count + 1, tensorflow::DT_INT64,
-                                    xla::GetTupleElement(results, outputs)));
+    int taken = 0;
+    const auto next = [&] { return xla::GetTupleElement(results, taken++); };
+    for (size_t i = 0; i < variables.size() && communication_.has_results(); ++i) {
+      require(context->AssignVariable(i, variables[i]->type(), next()));
+    }
+    for (int i = 0; i < context->num_outputs(); ++i) context->SetOutput(i, next());
+    require(context->AssignVariable(count + 1, tensorflow::DT_INT64, next()));
   }
 
  private:
@@ -230,8 +238,11 @@ ffi::Error run_communicate(ffi::RemainingArgs operands, ffi::RemainingRets resul
                static_cast<DType>(types[i]), input.dimensions().begin(), input.dimensions().size());
     }
     const ffi::AnyBuffer numbers = arguments.buffer(types.size());
-    *static_cast<double*>(arguments.result(results.size() - 2)) = communication.run(
-        call, static_cast<double*>(numbers.untyped_data()), numbers.element_count(), {});
+    const auto result = [&](size_t from_end) {
+      return static_cast<double*>(arguments.result(results.size() - from_end));
+    };
+    *result(3) = communication.run(call, static_cast<double*>(numbers.untyped_data()),
+                                   numbers.element_count(), result(2), {});
   }));
 }
 

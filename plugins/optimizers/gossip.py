@@ -22,6 +22,6 @@ class Gossip(shoal.Algorithm):
         worker = self.worker
         if self.order == "step_first":
             worker.descend(gradients)
-        worker.weights = worker.mix(worker.weights, wire=self.wire)
+        worker.mix_weights(wire=self.wire)
         if self.order == "mix_first":
             worker.descend(gradients)

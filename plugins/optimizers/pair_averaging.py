@@ -24,7 +24,7 @@ class PairAveraging(shoal.Algorithm):
 
     def step(self, gradients: shoal.Tensors) -> None:
         worker = self.worker
-        worker.weights = worker.fetch(self.peer(), share=0.5, wire=self.wire)
+        worker.pull(self.peer(), share=0.5, wire=self.wire)
         worker.descend(gradients)
         worker.publish(self.wire)
 

@@ -13,7 +13,7 @@ from shoal.errors import ConfigError
 from shoal.ops import Tensor
 from shoal.sync import batch
 from shoal.sync import variables as tools
-from shoal.sync.effects import Effects
+from shoal.sync.effects import Action, Effects
 from shoal.sync.gradients import Gradients
 
 
@@ -53,36 +53,34 @@ class Noise:
 
     def mean(self, gradients: Gradients, updates: Tensor) -> list[Tensor]:
         """The mean that the algorithm asked for, measured on the way."""
-        (own,) = self._if_due(updates, lambda: [_squared_norm(gradients)])
-        # The mean writes over the gradients, and would copy them if it could run first. XLA knows
-        # no order but that of data, so its weight comes by way of the norm, which is not negative.
-        ordered = Gradients(gradients, tf.where(own < 0, own, ops.number(gradients.weight)))
-        means = self._effects.run(lambda: ordered.mean(self._group))
-        self._if_due(updates, lambda: self._record(own, means, gradients.weight))
+        every = self.settings.every
+        due = every == 1 or tf.equal(updates % every, 0)
+        means, norms = self._effects.run(lambda: gradients.measured_mean(self._group, due))
+        self._if_due(updates, lambda: self._record(norms, gradients.weight))
         return means
 
     def measure_apart(self, gradients: Gradients, updates: Tensor) -> None:
-        def measure() -> list[Tensor]:
-            means = self._effects.run(lambda: gradients.mean(self._group))
-            return self._record(_squared_norm(gradients), means, gradients.weight)
+        def measure() -> None:
+            _, norms = self._effects.run(lambda: gradients.measured_mean(self._group, True))
+            self._record(norms, gradients.weight)
 
         self._if_due(updates, measure)
 
-    def _if_due(self, updates: Tensor, action: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def _if_due(self, updates: Tensor, action: Action) -> None:
         if self.settings.every == 1:
-            return action()
-        due = tf.equal(updates % self.settings.every, 0)
-        return self._effects.choose(due, action, lambda: [ops.number(0)])
+            action()
+        else:
+            self._effects.when(tf.equal(updates % self.settings.every, 0), action)
 
-    def _record(self, own: Tensor, means: list[Tensor], weight: Any) -> list[Tensor]:
+    def _record(self, norms: Tensor, weight: Any) -> None:
         unit = self.settings.batch_size if batch.current().examples is None else 1
-        count = ops.number(weight) * unit
-        sent = tf.stack([tf.math.multiply_no_nan(own, count), count, tf.sign(count)])
+        count = tf.reshape(ops.number(weight) * unit, [1])
+        # The mean's norm is averaged too, because its last bits vary with the rank.
+        sent = tf.concat([tf.math.multiply_no_nan(norms, count), count, tf.sign(count)], 0)
         (sums,), _ = self._effects.run(lambda: ops.collective(self._group, "all_reduce", [sent]))
-        squares, examples, workers = tf.unstack(sums)
-        mean_square = _squared_norm(means)
-        noise = tf.maximum(squares - examples * mean_square, 0) / (workers - 1)
-        signal, variance = mean_square - noise / examples, noise * workers / examples
+        squares, mean_squares, examples, workers = tf.unstack(sums)
+        noise = tf.maximum(squares - mean_squares, 0) / (workers - 1)
+        signal, variance = (mean_squares - noise) / examples, noise * workers / examples
 
         def update() -> list[Any]:
             old = self.totals.read_value()
@@ -92,7 +90,7 @@ class Noise:
                 [(1 - keep) * noise, (1 - keep) * signal, variance, one]
             )
             # One worker alone, or one batch that overflows, must not spoil the averages for good.
-            defined = (workers > 1) & tf.math.is_finite(squares + mean_square)
+            defined = (workers > 1) & tf.math.is_finite(squares + mean_squares)
             new = tf.where(defined, new, old)
             done = tools.assign([self.totals], [new])
             if self.settings.report is not None:
@@ -102,8 +100,3 @@ class Noise:
             return done
 
         self._effects.run(update)
-        return [own]
-
-
-def _squared_norm(tensors: list[Tensor]) -> Tensor:
-    return tf.reduce_sum(ops.dot(tensors, tensors))

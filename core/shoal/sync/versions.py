@@ -33,7 +33,7 @@ class Versions:
     ) -> tuple[list[Tensor], Any]:
         own = _narrowed(weights, wire)
         a, b = (0, 1) if wire else (1 - share, share)
-        results, version = ops.fetch_with_version(self._store(own, wire), own, peer, a, b)
+        results, version = ops.fetch(self._store(own, wire), own, peer, a, b)
         if wire:  # both sides are rounded, so weights that agree keep their low bits
             theirs, ours = (_widened(values, weights) for values in (results, own))
             results = ops.blend(weights, ops.blend(ours, theirs, -1, 1), 1, share)

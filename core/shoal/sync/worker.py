@@ -11,7 +11,7 @@ from shoal.errors import PluginError
 from shoal.ops import Tensor
 from shoal.sync import variables as tools
 from shoal.sync.algorithm import Wire
-from shoal.sync.effects import Action, Effects, Values
+from shoal.sync.effects import Action, Effects, Values, in_session
 from shoal.sync.gradients import Gradients
 from shoal.sync.sparse import under_xla
 from shoal.sync.variables import Held, Variable
@@ -119,7 +119,7 @@ class Worker:
         """
         weight = 1.0 if weight is None else tf.maximum(ops.number(weight), _NEGLIGIBLE)
         options = {"op": "mean", "weight": weight, "share": share}
-        self.weights = self._collective("all_reduce", list(self.weights), **options)  # in place
+        self._replace(self._collective("all_reduce", self._operands(), **options))
 
     def mix(
         self, tensors: Sequence[Tensor], push: bool = False, wire: Wire = None, step: Any = None
@@ -127,6 +127,10 @@ class Worker:
         """One round of `shoal.mix`, on the topology's graph for `step`: by default, `updates`."""
         step = self.updates if step is None else step
         return self._effects.run(lambda: ops.mix(self._group, tensors, step, push, wire=wire))
+
+    def mix_weights(self, push: bool = False, wire: Wire = None) -> None:
+        """`mix` the weights, in place."""
+        self._replace(self.mix(self._operands(), push, wire))
 
     def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Every worker's tensors, stacked along a new first axis."""
@@ -164,7 +168,7 @@ class Worker:
 
     def publish(self, wire: Wire = None) -> None:
         """Offer the current weights to `fetch`, without waiting. Call it in `start` first."""
-        weights, updates = self.weights, self.updates + int(self._gradients is not None)
+        weights, updates = self._operands(), self.updates + int(self._gradients is not None)
         self._effects.run(lambda: self._versions.publish(weights, updates, wire))
 
     def fetch(self, peer: Any, share: Any = 1.0, wire: Wire = None) -> list[Tensor]:
@@ -172,13 +176,11 @@ class Worker:
 
         A `share` below 1 blends it into this worker's weights, in the same pass.
         """
-        weights, updates = self.weights, self.updates
-        if self._gradients and under_xla():
-            peer = _after(self._gradients.sources()[0], peer)
-        results, _ = self._effects.run(
-            lambda: self._versions.fetch(weights, updates, peer, share, wire)
-        )
-        return results
+        return self._fetch(self.weights, peer, share, wire)
+
+    def pull(self, peer: Any, share: Any = 1.0, wire: Wire = None) -> None:
+        """Move the weights a `share` of the way to what `fetch` would give, in place."""
+        self._replace(self._fetch(self.weights if wire else self._operands(), peer, share, wire))
 
     def blend(self, x: Sequence[Tensor], y: Sequence[Tensor], a: Any, b: Any) -> list[Tensor]:
         """`a * x + b * y` in one pass, written over a list that nothing else needs."""
@@ -215,6 +217,24 @@ class Worker:
         """Run `action` in the last update of each `period`."""
         self.when(tf.equal((self.updates + 1) % period, 0), action)
 
+    def _operands(self) -> list[Any]:
+        """The weights for an op that may overwrite them. Pass its results to `_replace`."""
+        on_cpu = all(v.device.endswith("CPU:0") for v in self._variables)
+        return ops.InPlace(self._variables) if on_cpu and not in_session() else list(self.weights)
+
+    def _replace(self, results: list[Tensor]) -> None:
+        if results:
+            self.weights = results
+
+    def _fetch(self, weights: list[Any], peer: Any, share: Any, wire: Wire) -> list[Tensor]:
+        updates = self.updates
+        if self._gradients:
+            peer = _after(self._gradients.sources(), peer)
+        results, _ = self._effects.run(
+            lambda: self._versions.fetch(weights, updates, peer, share, wire)
+        )
+        return results
+
     def _mean_gradients(self, gradients: Gradients) -> list[Tensor]:
         return self._effects.run(lambda: gradients.mean(self._group))
 
@@ -227,12 +247,13 @@ class Worker:
             raise PluginError(f"got {len(values)} {what} for {len(self._variables)} variables")
 
 
-def _after(gradient: Tensor, number: Any) -> Tensor:
-    """`number`, once the first layer's gradient is ready: XLA knows no order but that of data.
-
-    The backward pass has then done with the weights, so XLA need not copy them to write over them.
-    """
-    first = tf.reduce_sum(tf.reshape(gradient, [-1])[:1])
+def _after(gradients: Sequence[Tensor], number: Any) -> Tensor:
+    """`number`, once the backward pass has done with the weights, so that none need be copied."""
+    if not under_xla():
+        with tf.control_dependencies(gradients):
+            return tf.identity(number)
+    # XLA knows no order but that of data. The first layer's gradient is the last to be ready.
+    first = tf.reduce_sum(tf.reshape(gradients[0], [-1])[:1])
     never = (first > 1) & (first < 0)  # in a form that XLA does not simplify
     return ops.number(number) + tf.cast(never, tf.float64)
 
