@@ -318,3 +318,50 @@ def test_another_tensorflow_is_a_clear_error(tmp_path):
     result = run(sys.executable, "-c", "import shoal.ops", PYTHONPATH=tmp_path)
     assert result.returncode == 1
     assert f"built for TensorFlow {tf.__version__}, but 2.19.0 is installed" in result.stderr
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("xla", [False, True])
+def test_variables_change_in_place_and_earlier_reads_keep_their_values(workers, size, xla):
+    def run():
+        import tensorflow as tf
+
+        from shoal import ops
+
+        own = [tf.Variable(np.full(n, shoal.rank(), np.float32)) for n in (3, 70_000)]
+
+        @tf.function(jit_compile=xla)
+        def average():
+            before = own[0].read_value()
+            assert ops.collective(shoal.world(), "all_reduce", ops.InPlace(own), "mean")[0] == []
+            return before, own[0].read_value()
+
+        held = own[1].read_value()
+        return [set(tensor.numpy()) for tensor in (*average(), held, own[1])]
+
+    mean = {(size - 1) / 2}
+    assert workers(size).run(run) == [[{rank}, mean, {rank}, mean] for rank in range(size)]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_mean_measures_each_element_once_on_every_route(workers, size):
+    def values(rank):
+        random = np.random.default_rng(rank)
+        return [random.standard_normal(n).astype(t) for n, t in [(5, "f8"), (300_001, "f4")]]
+
+    def run():
+        from shoal import ops
+
+        norms = []
+        for topology in ("ring", "star", "halving_doubling", "auto"):
+            shoal.set_topology(topology)
+            for count in (1, 2):  # auto has another route for the small list
+                own = values(shoal.rank())[:count]
+                norms.append(ops.measured_mean(shoal.world(), own, 1, True).norms.numpy())
+        return norms
+
+    everyone = [values(rank) for rank in range(size)]
+    means = [np.mean(arrays, 0) for arrays in zip(*everyone, strict=True)]
+    for own, norms in zip(everyone, workers(size).run(run), strict=True):
+        squares = [[np.sum(x.astype(float) ** 2) for x in part] for part in (own, means)]
+        np.testing.assert_allclose(norms, [*np.cumsum(squares, 1).T] * 4, rtol=1e-6)

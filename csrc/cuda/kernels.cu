@@ -20,7 +20,7 @@ __device__ double block_sum(double value) {
   }
   if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = value;
   __syncthreads();
-  return threadIdx.x == 0 ? Dot::pairwise(warps, kThreads / kWarp) : 0;
+  return threadIdx.x == 0 ? Dot::pairwise<kThreads / kWarp>(warps) : 0;
 }
 
 template <class Work>

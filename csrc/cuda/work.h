@@ -205,7 +205,7 @@ struct DotWork {
         }
       }
     }
-    return Dot::pairwise(lanes, kLanes);
+    return Dot::pairwise<kLanes>(lanes);
   }
 
   static SHOAL_ELEMENT void add_strip(double (&lanes)[kLanes], const T* x, const T* y) {

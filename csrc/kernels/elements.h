@@ -231,6 +231,16 @@ struct Dot {
     }
     return values[0];
   }
+
+  // The same in registers, for a power of two.
+  template <size_t kCount>
+  static SHOAL_ELEMENT double pairwise(const double* values) {
+    if constexpr (kCount == 1) {
+      return values[0];
+    } else {
+      return pairwise<kCount / 2>(values) + pairwise<kCount / 2>(values + kCount / 2);
+    }
+  }
 };
 
 }  // namespace shoal::elements

@@ -195,7 +195,7 @@ double sum_strips(const T* x, const T* y, size_t count) {
   size_t at = 0;
   for (; at + Dot::kLanes <= count; at += Dot::kLanes) add_row(lanes, x + at, y + at, Dot::kLanes);
   add_row(lanes, x + at, y + at, count - at);
-  return Dot::pairwise(lanes, Dot::kLanes);
+  return Dot::pairwise<Dot::kLanes>(lanes);
 }
 
 template <class T>

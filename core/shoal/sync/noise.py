@@ -83,15 +83,11 @@ class Noise:
         signal, variance = (mean_squares - noise) / examples, noise * workers / examples
 
         def update() -> list[Any]:
-            old = self.totals.read_value()
-            keep = self.settings.smoothing * tf.sign(old[3])
-            one = ops.number(1)
-            new = old * tf.stack([keep, keep, one, one]) + tf.stack(
-                [(1 - keep) * noise, (1 - keep) * signal, variance, one]
-            )
+            old, past = self.totals.read_value(), float(self.settings.smoothing)
+            gain = 1 - ops.number([past, past, 0, 0]) * tf.sign(old[3])  # 1 for the first value
+            new = old * [past, past, 1, 1] + gain * tf.stack([noise, signal, variance, 1])
             # One worker alone, or one batch that overflows, must not spoil the averages for good.
-            defined = (workers > 1) & tf.math.is_finite(squares + mean_squares)
-            new = tf.where(defined, new, old)
+            new = tf.where(tf.math.is_finite(signal), new, old)
             done = tools.assign([self.totals], [new])
             if self.settings.report is not None:
                 scale = tf.where(new[1] > 0, new[0] / new[1], ops.number(float("nan")))
