@@ -3,7 +3,10 @@ import os
 import pytest
 from hypothesis import settings
 
+from shoal.garbage import collect_rarely
 from support.pool import Pool
+
+collect_rarely()
 
 # No test may reach W&B, or follow the settings of the shell that runs the tests.
 for name in [name for name in os.environ if name.startswith(("WANDB_", "SHOAL_"))]:

@@ -83,7 +83,9 @@ class Pool:
 
 def serve(address):
     import shoal
+    from shoal.garbage import collect_rarely
 
+    collect_rarely()
     with Client(address) as connection, contextlib.suppress(EOFError):
         connection.send(shoal.rank())
         while True:

@@ -212,7 +212,7 @@ def test_an_old_run_is_never_overwritten(headline):
             "optimizer.alpha=0.2",
             "of optimizer=adaptive_sgd and optimizer=crossbow and optimizer=sma",
         ),
-        ("optimizer=crossbow optimizer.alpha=0.9 workers=4", "alpha=0.9 is unstable"),
+        ("optimizer=crossbow optimizer.alpha=1.0 workers=2", "alpha=1.0 is unstable"),
         ("measure.gradients_every=0", "measure.gradients_every=0 is not valid"),
         ("lr=0.1", "Did you mean inner.learning_rate?"),
         ("--workers 4", "write workers=VALUE"),

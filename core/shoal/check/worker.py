@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import shoal
 from shoal.check import Subject, verdicts
+from shoal.garbage import collect_rarely
 from shoal.launch.reports import report
 
 
@@ -56,6 +57,7 @@ def _watched(subject: Subject, patience: float) -> Iterator[None]:
 
 
 if __name__ == "__main__":
+    collect_rarely()
     os.environ["KERAS_BACKEND"] = "tensorflow"
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"  # its warnings would repeat each failure
     main(Subject(**json.loads(sys.argv[2])), float(sys.argv[1]))

@@ -8,6 +8,7 @@ from typing import Any
 
 import shoal
 from shoal.errors import CollectiveError, ShoalError
+from shoal.garbage import collect_rarely
 from shoal.launch.reports import report
 from shoal.train.config import Config
 from shoal.train.folder import RunFolder
@@ -38,6 +39,7 @@ def _load_dataset(config: Config) -> Any:
 
 
 if __name__ == "__main__":
+    collect_rarely()
     # As an exception, so that the W&B run is closed when the job is stopped.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ["KERAS_BACKEND"] = "tensorflow"
