@@ -180,3 +180,70 @@ def test_the_wrong_state_is_refused():
         Anchored().count = 0
     with pytest.raises(shoal.PluginError, match="sum, mean, drop"):
         shoal.PerWorker("max")
+
+
+@pytest.mark.parametrize("mode", ["eager", "xla"])
+def test_assigning_one_item_of_state_changes_it(mode):
+    class Tally(shoal.Algorithm):
+        totals = shoal.PerWorker("sum")
+
+        def step(self, gradients):
+            self.totals[1] += gradients[1]
+
+    variables = [keras.Variable([0.0]), keras.Variable([0.0])]
+    optimizer = shoal.distribute(keras.optimizers.SGD(), Tally())
+    step = in_mode(mode, lambda: optimizer.apply([tf.ones(1)] * 2, variables))
+    step(), step()
+    state = shoal.algorithm_state(optimizer)
+    assert [state[f"per_worker/totals/{i}"].item() for i in (0, 1)] == [0, 2]
+
+
+def test_gossip_every_few_updates_still_uses_every_graph(workers):
+    class Sometimes(shoal.Algorithm):
+        def step(self, gradients):
+            self.worker.every(2, self.worker.mix_weights)
+
+    def work():
+        x, optimizer = keras.Variable([0.0]), shoal.distribute(keras.optimizers.SGD(), Sometimes())
+        optimizer.apply([tf.ones(1)], [x])
+        x.assign([4.0 * shoal.rank()])
+        for _ in range(3):
+            optimizer.apply([tf.ones(1)], [x])
+        return x.numpy().item()
+
+    hops = [(np.eye(3) + np.roll(np.eye(3), hop, 0)) / 2 for hop in (1, 2)]
+    assert workers(3).run(work) == list(hops[1] @ hops[0] @ [0, 4, 8])
+
+
+def test_weights_that_are_set_between_steps_are_evaluated_and_measurements_go_on(workers):
+    def work():
+        model = network()
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        meter = shoal.measure(shoal.distribute(model, "easgd"), extra_mean=True)
+        model.train_on_batch(*batch(0, shoal.rank()))
+        if shoal.rank() == 1:
+            model.set_weights([np.full_like(w, 7) for w in model.get_weights()])
+        model.test_on_batch(*batch(1, 0))
+        assert all((w == 7).all() for w in model.get_weights())
+        assert meter.read()["gradient_variance"] > 0
+        with pytest.raises(shoal.ConfigError, match="already measures"):
+            shoal.measure(model)
+
+    workers(2).run(work)
+
+
+def test_swapping_in_the_moving_average_leaves_training_as_it_was(workers):
+    def work():
+        losses = []
+        for callbacks in ([], [keras.callbacks.SwapEMAWeights()]):
+            keras.utils.set_random_seed(0)
+            model = network()
+            model.compile(keras.optimizers.SGD(0.02, use_ema=True, ema_momentum=0.9), "mse")
+            shoal.distribute(model, "diloco", period=2)
+            data = batch(0, shoal.rank())
+            options = {"epochs": 4, "shuffle": False, "verbose": 0, "callbacks": callbacks}
+            losses.append(model.fit(*data, validation_data=data, **options).history["loss"])
+        return losses
+
+    for plain, swapped in workers(2).run(work):
+        assert swapped == plain

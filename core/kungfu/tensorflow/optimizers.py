@@ -87,4 +87,12 @@ def MonitorGradientVarianceOptimizer(
 def _printing(label: str, measurement: str) -> Callable[[dict[str, Any]], Any]:
     import tensorflow as tf
 
-    return lambda latest: tf.print(label, latest[measurement])
+    def report(latest: dict[str, Any]) -> Any:
+        if tf.__internal__.get_enclosing_xla_context() is not None:
+            raise shoal.ConfigError(
+                "XLA cannot print. Compile with jit_compile=False, or read the measurement through "
+                "shoal.measure(shoal.distribute(optimizer))."
+            )
+        return tf.print(label, latest[measurement])
+
+    return report

@@ -31,11 +31,16 @@ class Cell:
         return {f"{name}/{i}": variable for i, variable in enumerate(self._variables)}
 
     def read(self) -> Any:
-        values = self._effects.run(lambda: list(map(tools.read, self._variables)))
-        return values[0] if self._scalar else tools.Held(values)
+        values = _Contents(self._effects.run(lambda: list(map(tools.read, self._variables))))
+        values.cell = self
+        return values[0] if self._scalar else values
 
     def write(self, value: Any) -> None:
         self._assign([ops.number(value)] if self._scalar else list(value))
+
+    def write_part(self, place: int | slice, value: Any) -> None:
+        variables, values = tf.nest.flatten(self._variables[place]), tf.nest.flatten(value)
+        self._effects.run(lambda: tools.assign(variables, values))
 
     def clear(self) -> None:
         self._assign(self._initial())
@@ -54,6 +59,16 @@ class Cell:
                 f"{self._path} holds {len(self._variables)} tensors, and was given {len(values)}"
             )
         self._effects.run(lambda: tools.assign(self._variables, values))
+
+
+class _Contents(tools.Held):
+    """Assigning an item changes the state, as it would change a plain attribute's list."""
+
+    cell: Cell  # not set by the constructor, which tf.nest calls with the items alone
+
+    def __setitem__(self, place: Any, value: Any) -> None:
+        super().__setitem__(place, value)
+        self.cell.write_part(place, self[place])
 
 
 def create_cells(root: Algorithm, effects: Effects) -> list[Cell]:

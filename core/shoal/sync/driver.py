@@ -76,7 +76,8 @@ class DrivenWorker(Worker):
     def restart(self) -> None:
         """A collective: start the algorithm afresh from weights that someone else has assigned."""
         if self.cells and self.has_started():
-            self.reset(self.updates)
+            for cell in self.cells:
+                cell.clear()
             self._algorithm.start()
 
     def conclude(self, variables: Iterable[Variable]) -> Any:

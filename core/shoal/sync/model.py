@@ -11,10 +11,12 @@ import keras
 import tensorflow as tf
 
 from shoal import environment
+from shoal.comm.collectives import all_gather
 from shoal.errors import CollectiveError, ConfigError
 from shoal.sync import callbacks, loss_scaling, metrics
 from shoal.sync import variables as tools
 from shoal.sync.consensus import Consensus
+from shoal.sync.driver import DrivenWorker
 from shoal.sync.optimizer import Synchronizer
 from shoal.sync.pacing import Pacer
 from shoal.sync.saving import save_atomically
@@ -57,6 +59,7 @@ class DistributedModel:
         self.pacer = Pacer(model, self.steps)
         self._consensus: Consensus | None = None
         self._trained = False
+        self._assigned = False  # the user has set this rank's weights since its last step
         vars(model)["_shoal"] = self
         _install()
 
@@ -87,12 +90,13 @@ class DistributedModel:
             raise ConfigError("Shoal has no XLA kernels for GPUs: compile with jit_compile=False.")
         self.model.train_function = None
         if self._trained and self._consensus is None:  # a new optimizer starts from the average
+            self._adopt_assignment()
             Consensus(self.model.weights)
         self._consensus, self._trained = None, False
 
     def resume_own(self) -> None:
         """Take the weights as this worker's own replica, which has just been restored."""
-        self._consensus, self._trained = None, True
+        self._consensus, self._trained, self._assigned = None, True, False
         self.steps.started = True
 
     def flush(self) -> None:
@@ -104,6 +108,7 @@ class DistributedModel:
         if self._consensus is not None:
             self._consensus.adopt_changes()
         elif self._trained:
+            self._adopt_assignment()
             optimizers = optimizers_of(self.model)
             inner = map(loss_scaling.innermost, optimizers)
             emas = [
@@ -145,6 +150,20 @@ class DistributedModel:
         self._settle_to_evaluate()
         return self._with_merged_logs(call, stock)
 
+    def assign(self, call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
+        result = stock(*call.args, **call.kwargs)
+        self._assigned = True
+        return result
+
+    def _adopt_assignment(self) -> None:
+        """A collective: keep state such as a central model from replacing weights just assigned."""
+        workers = DrivenWorker.training(tools.distinct(self.model.weights))
+        if workers and (assigned := all_gather(self._assigned)).any():
+            tools.broadcast_variables(self.model.weights, int(assigned.argmax()))
+            for worker in workers:
+                worker.restart()
+        self._assigned = False
+
     def _settle_to_evaluate(self) -> None:
         try:
             self.settle()
@@ -158,7 +177,7 @@ class DistributedModel:
         self.synchronizers()
 
     def _resume(self) -> None:
-        self._trained = True
+        self._trained, self._assigned = True, False
         if self._consensus is not None:
             self._consensus.adopt_changes()
             self._consensus.restore()
@@ -192,6 +211,8 @@ def _install() -> None:
 
     for name in ("fit", "evaluate", "train_on_batch", "test_on_batch"):
         hook(name, getattr(DistributedModel, name))
+    for name in ("set_weights", "load_weights"):
+        hook(name, DistributedModel.assign)
     for name in ("save", "save_weights"):
         hook(name, lambda _, call, stock: save_atomically(call, stock))
 
@@ -199,6 +220,10 @@ def _install() -> None:
 def _arrange(call: inspect.BoundArguments, first: Any, *last: Any) -> None:
     """Put Shoal's callbacks around the user's, and leave the progress bar to rank 0."""
     given = callbacks.write_once(callbacks.listed(call.arguments.get("callbacks")))
+    for callback in given:
+        if isinstance(callback, keras.callbacks.SwapEMAWeights):
+            # Its usual swap adds and subtracts, and the rounding would pass for an assignment.
+            callback._tf_swap_variables = callback._backend_swap_variables
     call.arguments["callbacks"] = [first, *given, *last]
     if environment.rank() > 0:
         call.arguments["verbose"] = 0

@@ -65,7 +65,12 @@ class Synchronizer:
     def measure_gradients(self, settings: NoiseSettings) -> None:
         if settings.extra_mean and self.algorithm.asynchronous:
             raise ConfigError("extra_mean would make an asynchronous algorithm wait: leave it out.")
-        if self.replicas and settings != self.noise:
+        if self.noise is not None and settings != self.noise:
+            raise ConfigError(
+                "This optimizer already measures its gradients, with other settings. Read them "
+                "through shoal.measure(target, gradients_every=None)."
+            )
+        if self.replicas and self.noise is None:
             raise ConfigError(
                 "Call shoal.measure before the first step and before restoring state, or with "
                 "gradients_every=None: a step that is already traced cannot measure its gradients."

@@ -43,6 +43,7 @@ class Worker:
         self._group = world()
         self._versions = Versions(self._group)
         self._gradients: Gradients | None = None  # of the step in progress
+        self._period: Any = None  # of the `every` in progress
         self._rank, self._size, self._updates = (
             tools.create((), tf.int64, name) for name in ("rank", "size", "updates")
         )
@@ -124,13 +125,18 @@ class Worker:
     def mix(
         self, tensors: Sequence[Tensor], push: bool = False, wire: Wire = None, step: Any = None
     ) -> list[Tensor]:
-        """One round of `shoal.mix`, on the topology's graph for `step`: by default, `updates`."""
-        step = self.updates if step is None else step
+        """One round of `shoal.mix`, on the topology's graph for `step`.
+
+        By default that is `updates`, or inside `every` the number of periods, so that no graph of a
+        cycle is skipped.
+        """
+        if step is None:
+            step = self.updates if self._period is None else self.updates // self._period
         return self._effects.run(lambda: ops.mix(self._group, tensors, step, push, wire=wire))
 
-    def mix_weights(self, push: bool = False, wire: Wire = None) -> None:
+    def mix_weights(self, push: bool = False, wire: Wire = None, step: Any = None) -> None:
         """`mix` the weights, in place."""
-        self._replace(self.mix(self._operands(), push, wire))
+        self._replace(self.mix(self._operands(), push, wire, step))
 
     def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Every worker's tensors, stacked along a new first axis."""
@@ -215,7 +221,11 @@ class Worker:
 
     def every(self, period: Any, action: Action) -> None:
         """Run `action` in the last update of each `period`."""
-        self.when(tf.equal((self.updates + 1) % period, 0), action)
+        outer, self._period = self._period, period
+        try:
+            self.when(tf.equal((self.updates + 1) % period, 0), action)
+        finally:
+            self._period = outer
 
     def _operands(self) -> list[Any]:
         """The weights for an op that may overwrite them. Pass its results to `_replace`."""
