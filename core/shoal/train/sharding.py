@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from shoal.data.dataset import Array, Dataset, Split
+from shoal.data.dataset import NO_LABEL, Array, Dataset, Split
 from shoal.errors import DataError
 
 _BLOCK_BYTES = 4 << 20  # read at once: handing over a block costs far more than slicing a batch
@@ -27,17 +27,20 @@ def examples(dataset: Dataset, split: Split, indices: Array) -> tuple[Array, Arr
     """Checked examples: a label out of range would silently add nothing to the loss."""
     inputs, labels = map(np.asarray, dataset.examples(split, indices))
     name = type(dataset).__name__
-    if len(inputs) != len(indices) or labels.shape not in ((len(indices),), (len(indices), 1)):
+    shape = (len(indices), *dataset.label_shape)
+    if len(inputs) != len(indices) or labels.shape not in (shape, (*shape, 1)):
         raise DataError(
             f"Asked for {len(indices)} examples, {name} gave inputs of shape {inputs.shape} and "
-            f"labels of shape {labels.shape}. Give one input and one class number for each."
+            f"labels of shape {labels.shape}. Give one input and one class number for each, "
+            "or set label_shape if there is one for each position of a sequence."
         )
-    if len(wrong := labels[~np.isin(labels, np.arange(dataset.classes))]):
+    allowed = np.arange(NO_LABEL if dataset.label_shape else 0, dataset.classes)
+    if len(wrong := labels[~np.isin(labels, allowed)]):
         raise DataError(
             f"{name} has the {split} label {wrong[0]}, but its classes are "
             f"0 to {dataset.classes - 1}."
         )
-    return inputs, labels.reshape(-1).astype(np.int32)
+    return inputs, labels.reshape(shape).astype(np.int32)
 
 
 def read(dataset: Dataset, split: Split, batches: Iterable[Array]) -> Iterator[tuple[Array, Array]]:
