@@ -4,10 +4,13 @@ import itertools
 from collections import Counter
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import shoal
 from shoal import plugins
 from shoal.comm.group import prove_gossip, prove_routes
+from shoal.comm.proof import prove
 from shoal.comm.trees import set_tree
 
 # The leaders are 0, 1, 4 and 6.
@@ -91,3 +94,22 @@ def test_a_tree_is_set_only_if_all_ranks_give_it(routed):
         return [now - then for now, then in zip(shoal.world().bytes_sent_to, before, strict=True)]
 
     assert routed(3).run(sent) == [[0, 8, 0], [8, 0, 8], [0, 8, 0]]
+
+
+@given(hosts=st.lists(st.integers(0, 5), min_size=2, max_size=24))
+def test_auto_crosses_the_network_once_per_host(hosts):
+    count = len(set(hosts))
+    small, large = shoal.create("topology", "auto").routes(shoal.Cluster(tuple(hosts))).values()
+    for rounds, most_rounds, share in (small, 3, count - 1), (large, 4, 2 * (count - 1) / count):
+        rounds = list(filter(None, rounds))
+        chunks = prove(rounds, len(hosts)).chunks
+        crossing = [t for t in itertools.chain(*rounds) if hosts[t[0]] != hosts[t[1]]]
+        assert len(rounds) <= most_rounds
+        for host, end in itertools.product(set(hosts), (0, 1)):
+            assert sum(hosts[t[end]] == host for t in crossing) / chunks == pytest.approx(share)
+
+
+def test_auto_is_a_clique_on_one_host():
+    cluster = shoal.Cluster((0,) * 6)
+    *_, large = prove_routes(shoal.create("topology", "auto"), cluster).values()
+    assert large == prove_routes(shoal.create("topology", "clique"), cluster)[0]

@@ -1,7 +1,7 @@
 """Turns a schedule into one rank's plan. csrc/collectives/plan.h describes the fields."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -48,42 +48,43 @@ class Plans:
 
 
 def lower(schedule: Schedule, rank: int) -> Plan:
-    rounds = [part for updates in schedule.rounds for part in _split(updates)]
+    rounds = [part for updates in schedule.rounds for part in _split(_Round(updates))]
     builder = _Builder(schedule, rank, len(rounds) + 1)
     messages: Counter[int] = Counter()
-    most_to_one_peer = 0
-    for number, updates in enumerate(rounds):
-        sends = list(_sends(updates))
-        messages.update(sender for sender, _ in {(s, chunk) for s, _, chunk in sends})
-        most_to_one_peer = max(most_to_one_peer, _busiest_link(updates))
-        for sender, receiver, chunk in sends:
+    for number, part in enumerate(rounds):
+        messages.update(sender for sender, _ in {(s, chunk) for s, _, chunk in part.sends})
+        for sender, receiver, chunk in part.sends:
             if sender == rank:
                 builder.send(number, chunk, receiver)
-        for update in updates:
+        for update in part.updates:
             if update.rank == rank:
                 builder.receive(number + 1, update)
     stages = [[stage[chunk] for chunk in sorted(stage)] for stage in builder.stages]
     most_messages = max(messages.values(), default=0)
+    most_to_one_peer = max((part.most_to_one_peer for part in rounds), default=0)
     return Plan(schedule.chunks, len(builder.slots), most_messages, most_to_one_peer, stages)
 
 
-def _sends(updates: Sequence[Update]) -> Iterator[tuple[int, int, int]]:
-    for chunk, rank, operands, _ in updates:
-        yield from ((holder, rank, chunk) for holder, _ in operands if holder != rank)
+class _Round:
+    def __init__(self, updates: Sequence[Update]) -> None:
+        self.updates = updates
+        self.sends = [
+            (holder, rank, chunk)
+            for chunk, rank, operands, _ in updates
+            for holder, _ in operands
+            if holder != rank
+        ]
+        self.most_to_one_peer = max(Counter(send[:2] for send in self.sends).values())
 
 
-def _busiest_link(updates: Sequence[Update]) -> int:
-    return max(Counter(send[:2] for send in _sends(updates)).values())
-
-
-def _split(updates: Sequence[Update]) -> list[Sequence[Update]]:
+def _split(whole: _Round) -> list[_Round]:
     """Chunks are independent of each other, so a round can be cut between any two of them."""
-    if _busiest_link(updates) <= _MOST_TO_ONE_PEER:
-        return [updates]
+    if whole.most_to_one_peer <= _MOST_TO_ONE_PEER:
+        return [whole]
     parts = defaultdict(list)
-    for update in updates:
+    for update in whole.updates:
         parts[update.chunk // _MOST_TO_ONE_PEER].append(update)
-    return list(parts.values())
+    return list(map(_Round, parts.values()))
 
 
 class _Builder:

@@ -1,5 +1,6 @@
 """Proves a topology's rounds by running them on symbols in place of numbers."""
 
+import functools
 import operator
 from collections import defaultdict
 from typing import NamedTuple
@@ -15,6 +16,7 @@ MAX_ROUNDS = 65536
 class _Symbol(NamedTuple):
     ranks: int  # a bit for each rank whose data is in the value
     expression: int  # equal for values that were added up in the same order
+    form: Form
 
 
 def prove(rounds: Rounds, size: int) -> Schedule:
@@ -38,9 +40,10 @@ class _State:
     def __init__(self, size: int) -> None:
         self.size = size
         self.everyone = (1 << size) - 1
-        inputs = [_Symbol(1 << rank, rank) for rank in range(size)]
+        inputs = [_Symbol(1 << rank, rank, "raw") for rank in range(size)]
         self.values: dict[int, list[_Symbol]] = defaultdict(inputs.copy)  # by chunk, then rank
         self.expressions: dict[tuple[int, ...], int] = {}
+        self.operand = functools.cache(Operand)  # a large schedule names each one many times
 
     def run(self, transfers: Round) -> list[Update]:
         arrivals: dict[tuple[int, int], list[Add | Copy]] = defaultdict(list)
@@ -66,7 +69,7 @@ class _State:
                 )
 
     def _checked(self, transfer: Add | Copy) -> Add | Copy:
-        if not isinstance(transfer, Add | Copy):
+        if not isinstance(transfer, (Add, Copy)):
             raise PluginError(f"{transfer!r} is not a shoal.Add or shoal.Copy")
         try:
             source, destination, chunk = map(operator.index, transfer)
@@ -78,35 +81,30 @@ class _State:
             raise PluginError(f"{transfer} goes from a rank to itself")
         if not 0 <= chunk < MAX_CHUNKS:
             raise PluginError(f"{transfer} names a chunk outside 0 to {MAX_CHUNKS - 1}")
-        return type(transfer)(source, destination, chunk)
+        return transfer._make((source, destination, chunk))
 
     def _receive(self, chunk: int, rank: int, arrivals: list[Add | Copy]) -> tuple[Update, _Symbol]:
         values = self.values[chunk]
-        holders = [transfer.source for transfer in arrivals]
+        if len(arrivals) == 1 and isinstance(arrivals[0], Copy):
+            symbol = values[source := arrivals[0].source]
+            return Update(chunk, rank, (self.operand(source, symbol.form),), symbol.form), symbol
         if any(isinstance(transfer, Copy) for transfer in arrivals):
-            if len(arrivals) > 1:
-                raise PluginError(f"rank {rank} gets a copy of chunk {chunk} and another transfer")
-            symbol = values[holders[0]]
-        else:
-            # Ordered by each value's lowest rank, which does not depend on who does the adding.
-            holders = sorted([rank, *holders], key=lambda h: values[h].ranks & -values[h].ranks)
-            ranks = 0
-            for holder in holders:
-                if twice := ranks & values[holder].ranks:
-                    raise PluginError(
-                        f"rank {rank} adds the data of {name_ranks(twice)} to chunk {chunk} twice"
-                    )
-                ranks |= values[holder].ranks
-            terms = tuple(values[holder].expression for holder in holders)
-            expression = self.expressions.setdefault(terms, self.size + len(self.expressions))
-            symbol = _Symbol(ranks, expression)
-        operands = tuple(Operand(holder, self._form(values[holder])) for holder in holders)
-        return Update(chunk, rank, operands, self._form(symbol)), symbol
-
-    def _form(self, symbol: _Symbol) -> Form:
-        if symbol.ranks == self.everyone:
-            return "result"
-        return "raw" if symbol.expression < self.size else "partial"
+            raise PluginError(f"rank {rank} gets a copy of chunk {chunk} and another transfer")
+        holders = [rank, *(transfer.source for transfer in arrivals)]
+        # Ordered by each value's lowest rank, which does not depend on who does the adding.
+        holders.sort(key=lambda holder: values[holder].ranks & -values[holder].ranks)
+        ranks = 0
+        for holder in holders:
+            if twice := ranks & values[holder].ranks:
+                raise PluginError(
+                    f"rank {rank} adds the data of {name_ranks(twice)} to chunk {chunk} twice"
+                )
+            ranks |= values[holder].ranks
+        terms = tuple(values[holder].expression for holder in holders)
+        expression = self.expressions.setdefault(terms, self.size + len(self.expressions))
+        form: Form = "result" if ranks == self.everyone else "partial"
+        operands = tuple(self.operand(holder, values[holder].form) for holder in holders)
+        return Update(chunk, rank, operands, form), _Symbol(ranks, expression, form)
 
 
 def name_ranks(bits: int) -> str:

@@ -40,9 +40,17 @@ class Cluster:
         return len(self.hosts)
 
     @property
+    def members(self) -> list[list[int]]:
+        """The ranks of each host, in the order of their leaders."""
+        members: dict[int, list[int]] = {}
+        for rank, host in enumerate(self.hosts):
+            members.setdefault(host, []).append(rank)
+        return list(members.values())
+
+    @property
     def leaders(self) -> list[int]:
         """The lowest rank of each host."""
-        return [self.hosts.index(host) for host in dict.fromkeys(self.hosts)]
+        return [ranks[0] for ranks in self.members]
 
     def under_leaders(self, parents: Mapping[int, int]) -> list[int]:
         """A tree in which leaders have these parents, and other ranks have their host's leader."""
