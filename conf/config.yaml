@@ -20,9 +20,20 @@ train:
   global_batch_size: null
   accumulate: 1 # batches in one update
   jit_compile: false
+  precision: float32 # or float16 (with loss scaling), bfloat16; the weights stay float32
   log_every: 10 # updates
   evaluate_every: null # updates; the end of each epoch is evaluated too
   predict: 0 # test examples to classify with the saved model, into predictions.csv
+
+schedule: # of inner.learning_rate
+  scale: none # or linear, sqrt: by the examples in an update over base_batch_size
+  base_batch_size: null # one worker's examples in an update, which scales by the number of workers
+  warmup: 0 # updates
+  decay: none # or cosine, linear, step
+  steps: null # cosine, linear: the update at which the decay ends; by default the run's end
+  final: 0.0 # cosine, linear: the share of the rate that is left then
+  milestones: [] # step: the updates after which the rate is multiplied by factor
+  factor: 0.1
 
 measure:
   gradients_every: 1 # updates between measurements of gradient variance and noise scale; null: never

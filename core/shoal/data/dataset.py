@@ -1,6 +1,7 @@
 """What a dataset plugin derives from."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -21,6 +22,7 @@ class Dataset(ABC):
     """
 
     classes: int
+    class_names: Sequence[str] = ()  # by label, for the run's summary
     label_shape: tuple[int, ...] = ()  # (positions,) for a label at each position of a sequence
 
     @abstractmethod

@@ -39,6 +39,7 @@ class Train(_Section):
     global_batch_size: PositiveInt | None
     accumulate: PositiveInt
     jit_compile: bool
+    precision: Literal["float32", "float16", "bfloat16"] = "float32"
     log_every: PositiveInt
     evaluate_every: PositiveInt | None
     predict: NonNegativeInt
@@ -51,6 +52,27 @@ class Train(_Section):
             self.batch_size = self.batch_size or DEFAULT_BATCH_SIZE
         if not self.steps:
             self.epochs = self.epochs or DEFAULT_EPOCHS
+        return self
+
+
+class Schedule(_Section):
+    scale: Literal["none", "linear", "sqrt"] = "none"
+    base_batch_size: PositiveInt | None = None
+    warmup: NonNegativeInt = 0
+    decay: Literal["none", "cosine", "linear", "step"] = "none"
+    steps: PositiveInt | None = None
+    final: Annotated[float, pydantic.Field(ge=0, le=1)] = 0
+    milestones: list[PositiveInt] = []
+    factor: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.1
+
+    @pydantic.model_validator(mode="after")
+    def _agree(self) -> Self:
+        if (self.decay == "step") != bool(self.milestones):
+            raise ValueError("Set schedule.decay=step and schedule.milestones=[A,B,...] together")
+        if self.steps and self.steps <= self.warmup:
+            raise ValueError(
+                f"schedule.steps={self.steps} includes schedule.warmup={self.warmup}: raise it"
+            )
         return self
 
 
@@ -75,12 +97,24 @@ class Config(_Section):
     dataset: Choice
     model: Choice
     inner: Inner
+    schedule: Schedule = Schedule()
     workers: PositiveInt
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)]
     timeout: PositiveFloat
     train: Train
     measure: Measure
     wandb: Wandb
+
+    @pydantic.model_validator(mode="after")
+    def _scale_has_a_base(self) -> Self:
+        if self.schedule.scale != "none" and not (
+            self.schedule.base_batch_size or self.train.batch_size
+        ):
+            raise ValueError(
+                "With train.global_batch_size, more workers do not make a larger batch. Set "
+                "schedule.base_batch_size to the batch that inner.learning_rate was chosen for"
+            )
+        return self
 
     @property
     def global_batch_size(self) -> int:

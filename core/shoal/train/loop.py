@@ -1,15 +1,10 @@
 """The training loop, which every worker runs in step."""
 
 import contextlib
-import csv
 import math
 import os
 from collections.abc import Iterator
 from typing import Any
-
-import keras
-import numpy as np
-import tensorflow as tf
 
 import shoal
 from shoal.data.dataset import Dataset
@@ -17,6 +12,7 @@ from shoal.train import sharding
 from shoal.train.config import Config
 from shoal.train.folder import RunFolder
 from shoal.train.learner import Learner
+from shoal.train.predicting import predict
 from shoal.train.reporting import Reporter, reporting
 
 
@@ -31,8 +27,10 @@ def run(config: Config, folder: RunFolder, algorithm: shoal.Algorithm, dataset: 
         shoal.average(learner.model)
         if shoal.rank() == 0:
             learner.model.save(folder.model)
-            _predict(folder, dataset, min(config.train.predict, dataset.length("test")))
+            predict(folder, dataset, min(config.train.predict, dataset.length("test")))
         summary["threads_per_worker"] = int(os.environ["TF_NUM_INTRAOP_THREADS"])
+        if dataset.class_names:
+            summary["class_names"] = list(dataset.class_names)
         reporter.finish(summary | {"weights_sha256": learner.weights_sha256()})
 
 
@@ -78,6 +76,7 @@ class _Loop:
     def _updates(self) -> Iterator[int]:
         """Make one update at a time, and yield its number of examples on all workers."""
         config, learner = self.config, self.learner
+        update = 0
         for epoch in range(self.last_step):
             order = sharding.epoch_order(self.length, config.seed, epoch)
             shards = sharding.shard(order, config.global_batch_size, shoal.rank(), shoal.size())
@@ -85,25 +84,11 @@ class _Loop:
             for start in range(0, self.length, self.update_size):
                 examples = min(self.update_size, self.length - start)
                 count = math.ceil(examples / config.global_batch_size)
+                learner.begin_update(update, epoch + start / self.length, self.update_size)
                 for _ in range(count):
                     batch = next(batches)
                     with shoal.span("step"):
                         learner.train(*batch)
-                if count < config.train.accumulate:
-                    learner.flush()
+                learner.end_update(count)
+                update += 1
                 yield examples
-
-
-def _predict(folder: RunFolder, dataset: Dataset, count: int) -> None:
-    """Classify the first test examples with the model as it was saved."""
-    if count == 0:
-        return
-    model = keras.saving.load_model(folder.model, compile=False)
-    with folder.predictions.open("w", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["index", "label", "class", *(f"p{c}" for c in range(dataset.classes))])
-        for indices in sharding.shard(np.arange(count), 1000, rank=0, size=1):
-            inputs, labels = sharding.examples(dataset, "test", indices)
-            probabilities = tf.nn.softmax(model(inputs)).numpy()
-            for index, label, row in zip(indices, labels, probabilities, strict=True):
-                writer.writerow([index, label, row.argmax(), *row])
