@@ -29,8 +29,9 @@ def run(*command: str | Path) -> None:
         failures.append(command)
 
 
-def build() -> None:
+def build(cuda: str) -> None:
     options = {"SHOAL_TENSORFLOW": "OFF", "SHOAL_TESTS": "ON", "SHOAL_NO_SPILLS": "ON"}
+    options["SHOAL_CUDA"] = cuda
     settings = {f"cmake.define.{name}": value for name, value in options.items()}
     wheel = build_wheel(str(BUILD), {"build-dir": str(BUILD / "cmake"), **settings})
     shutil.rmtree(SITE, ignore_errors=True)
@@ -42,13 +43,18 @@ def build() -> None:
 
 
 def emulate() -> None:
-    run(PROGRAMS / "emulated_kernel_tests")
-    run(PROGRAMS / "nccl_tests")
+    for program in ("emulated_kernel", "emulated_path", "mirrored_path", "nccl"):
+        run(PROGRAMS / f"{program}_tests")
 
 
 def test() -> None:
     run(PROGRAMS / "kernel_tests")
     run(*PYTEST)
+
+
+def mirror() -> None:
+    build("OFF")
+    run(*PYTEST, "-k", "not nccl")
 
 
 def sanitize() -> None:
@@ -66,18 +72,18 @@ def benchmark() -> None:
         run(*launcher, sys.executable, "-m", "benchmarks.gpu", case)
 
 
-STEPS = {step.__name__: step for step in (emulate, test, benchmark, sanitize)}
+STEPS = {step.__name__: step for step in (emulate, test, benchmark, sanitize, mirror)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(STEPS), default=list(STEPS))
     chosen = parser.parse_args().only
     os.chdir(ROOT)
-    build()
+    build("AUTO")
     if chosen != ["emulate"] and not shutil.which("nvidia-smi"):
         print("There is no NVIDIA driver here, so only the emulated tests run.")
         chosen = ["emulate"]
-    for name in chosen:
+    for name in sorted(chosen, key=list(STEPS).index):  # the last one builds anew
         STEPS[name]()
     for command in failures:
         print("FAILED:", *command)

@@ -1,10 +1,11 @@
-// Runs a group's collectives on GPU memory: by the executor, or else by NCCL.
+// Runs a group's collectives on GPU memory: by NCCL, by the executor, or through the host.
 #pragma once
 
 #include <unistd.h>
 
 #include "collectives/nccl.h"
 #include "collectives/runner.h"
+#include "kernels/mirror.h"
 
 namespace shoal {
 
@@ -22,14 +23,21 @@ class GpuPath {
  private:
   using Engine = std::function<double(const Collective&)>;
 
+  Engine choose(const Collective& collective, const Plan& plan, const Plan& all_reduce,
+                const std::string& nccl, Queue& queue);
+  double measure(const Collective& collective, Place place, Queue& queue);
   void check_against_host(const Engine& engine, const Device& device, const Plan& all_reduce);
 
   Transport& transport_;
   Runner& host_;
   int index_ = Device::kHost;
-  std::unique_ptr<Transport> gpu_transport_;
+  bool connected_ = false;
+  std::unique_ptr<Transport> gpu_transport_;  // null if the ranks' GPUs cannot reach each other
   std::unique_ptr<Runner> runner_;
   std::unique_ptr<Nccl> nccl_;
+  Mirror mirror_;
+  Memory norms_;
+  size_t norms_room_ = 0;
   const pid_t process_ = getpid();
 };
 

@@ -127,9 +127,7 @@ void Group::validate(const Collective& collective) const {
   if (collective.share != 1 && !(reduces && collective.op == ReduceOp::kMean)) {
     throw Error("only the mean takes a share");
   }
-  if (collective.norms && !(reduces && collective.device.is_host())) {
-    throw Error("only an all-reduce on the host measures norms");
-  }
+  if (collective.norms && !reduces) throw Error("only an all-reduce measures norms");
   if (!reduces) return;
   const double weight = collective.weight;
   if (weight != 0 && !(weight >= kLeastWeight && weight <= kGreatestWeight)) {

@@ -1,4 +1,4 @@
-# shoal_gpu defines runtime.h: with CUDA, or else by refusing.
+# shoal_gpu defines runtime.h: with CUDA's kernels, or else through the host's memory.
 if(SHOAL_CUDA STREQUAL "AUTO")
   find_package(CUDAToolkit 12.5 QUIET)
   set(with_cuda ${CUDAToolkit_NVCC_EXECUTABLE})
@@ -33,6 +33,7 @@ if(with_cuda)
 else()
   add_library(shoal_gpu STATIC absent.cpp)
 endif()
+target_sources(shoal_gpu PRIVATE driver.cpp)
 target_include_directories(shoal_gpu PRIVATE ..)
 
 if(SHOAL_TESTS)

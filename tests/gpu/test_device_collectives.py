@@ -56,6 +56,8 @@ def test_every_collective_gives_the_cpus_bits(workers, size, topology):
         calls |= {
             "weighted": (floats, lambda x: shoal.all_reduce(x, "mean", weight=rank * 1.5)),
             "wire": (arrays, lambda x: shoal.all_reduce(x, "mean", wire="float16")),
+            "small": (arrays[12:14], shoal.all_reduce),
+            "small gather": (arrays[12:14], shoal.all_gather),
             "started": (arrays, lambda x: shoal.start_all_reduce(x).wait()),
             "broadcast": (arrays, lambda x: shoal.broadcast(x, size - 1)),
             "all_gather": (arrays, shoal.all_gather),

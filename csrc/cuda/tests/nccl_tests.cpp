@@ -1,57 +1,15 @@
 // Three threads run collectives on emulated GPUs, through the recording stand-in for NCCL.
-#include <iostream>
-#include <thread>
-
-#include "collectives/group.h"
+#include "cuda/tests/ranks.h"
 #include "cuda/tests/recording_nccl.h"
-#include "transport/shared_memory.h"
 
 namespace shoal {
 namespace {
 
-constexpr int kSize = 3;
-constexpr Device kGpu = {0, nullptr};
-
-void require(bool condition, const char* what) {
-  if (condition) return;
-  std::cerr << "failed: " << what << "\n";
-  std::_Exit(1);
-}
-
-// Every rank sends its data to all the others.
-Topology direct_topology(int rank) {
-  Action send{0, {{Place::kInput, 0, Form::kRaw}}, Form::kRaw, false, -1, {}};
-  Action fold{0, {}, Form::kResult, true, -1, {}};
-  for (int peer = 0; peer < kSize; ++peer) {
-    if (peer != rank) send.receivers.push_back(peer);
-    fold.sources.push_back({peer == rank ? Place::kInput : Place::kPeer, peer, Form::kRaw});
-  }
-  Topology topology{};
-  topology.routes[0].all_reduce = {1, 0, 1, 1, {{send}, {fold}}};
-  topology.nccl = SHOAL_RECORDING_NCCL;
-  return topology;
-}
-
-template <class T>
-void add(Collective& call, std::vector<T>& data, DType type) {
-  const size_t length = data.size();
-  call.add(data.data(), data.data(), type, &length, 1);
-}
-
-Collective all_reduce(ReduceOp op, double weight) {
-  Collective call{Kind::kAllReduce, op, 0, weight, 0, {}};
-  call.device = kGpu;
-  return call;
-}
-
-template <class T>
-bool holds(const std::vector<T>& data, T value) {
-  return data == std::vector<T>(data.size(), value);
-}
-
 void run(Group& group) {
   const int rank = group.rank();
-  group.set_topology(direct_topology(rank));
+  Topology topology = direct_topology(rank);
+  topology.nccl = SHOAL_RECORDING_NCCL;
+  group.set_topology(topology);
 
   // Started in the background, so it must still reach NCCL before the next one.
   std::vector<float> large((16 << 20) + 5, rank + 1);
@@ -101,15 +59,7 @@ void run(Group& group) {
 
 int main() {
   using namespace shoal;
-  const auto region = std::make_shared<Region>(Region::Settings{kSize, 2, 120});
-  std::vector<std::thread> threads;
-  for (int rank = 0; rank < kSize; ++rank) {
-    threads.emplace_back([&, rank] {
-      Group group(0, std::make_unique<SharedMemory>(region, rank));
-      run(group);
-    });
-  }
-  for (std::thread& thread : threads) thread.join();
+  run_ranks(run);
   const std::vector<std::string> expected = {"init 3",
                                              "all_reduce 5008 type 7 op 0",  // the start-up check
                                              "all_reduce 16777216 type 7 op 0",
