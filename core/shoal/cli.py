@@ -77,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--timeout", type=float, default=120, help="seconds for each property; default: %(default)g"
     )
+    check.add_argument(
+        "--cluster", help="HOSTSxWORKERS to plan a topology for, such as 128x8 or 2x4,1x2"
+    )
     check.set_defaults(action=_check)
 
     commands.add_parser("info", help="show what was built and is in use").set_defaults(action=_info)
@@ -91,7 +94,7 @@ def _run(options: argparse.Namespace) -> None:
 def _check(options: argparse.Namespace) -> None:
     from shoal.check.command import check  # Hydra is slow to import
 
-    check(options.plugin, options.workers, options.timeout)
+    check(options.plugin, options.workers, options.timeout, options.cluster)
 
 
 def _list(options: argparse.Namespace) -> None:

@@ -3,7 +3,8 @@ import re
 import pytest
 
 import shoal
-from shoal.check import command
+from shoal.check import Subject, command
+from shoal.check.topology import TopologySuite, parse_cluster
 from support.commands import SHOAL, run, write
 
 
@@ -67,3 +68,27 @@ def test_a_given_tree_chooses_the_number_of_workers_and_a_failure_sets_the_statu
     empty = run(*SHOAL, "check", "dataset=stuck", SHOAL_PLUGIN_PATH=tmp_path)
     assert (empty.returncode, empty.stderr) == (1, "shoal: dataset stuck failed: sizes.\n")
     assert re.findall(r"^  (FAILED|not run)", empty.stdout, re.M) == ["FAILED", *["not run"] * 4]
+
+
+def test_a_topology_is_planned_for_a_cluster_of_a_thousand_workers():
+    suite = TopologySuite(Subject("topology", "auto"))
+    # A host sends 2 * 127 of the 128 chunks, two of them to each other host.
+    assert suite._plan(parse_cluster("128x8")).endswith(
+        "from 256 bytes, 4 rounds (2 on the network) and up to 1.98x the data out of a host, "
+        "1.98x into one, 0.0156x from one to another"
+    )
+    assert parse_cluster("2x1,1X3").hosts == (0, 1, 2, 2, 2)
+
+
+@pytest.mark.parametrize(
+    ("plugin", "cluster", "message"),
+    [
+        ("topology=auto", "128", "Write HOSTSxWORKERS"),
+        ("topology=auto", "0x8", "Write HOSTSxWORKERS"),
+        ("topology=auto", "1000x1000", "1000000 workers, and the limit is 4096"),
+        ("optimizer=sma", "2x2", "is for a topology"),
+    ],
+)
+def test_a_bad_cluster_is_refused(plugin, cluster, message):
+    with pytest.raises(shoal.ConfigError, match=message):
+        command.check([plugin], 3, 10, cluster)

@@ -13,20 +13,28 @@ from hydra.errors import HydraException
 
 from shoal import plugins
 from shoal.check.subject import Subject
-from shoal.check.topology import nearest_size
+from shoal.check.topology import nearest_size, parse_cluster
 from shoal.errors import ConfigError, WorkerError
 from shoal.launch.job import Job, launch
 
 _USAGE = "Write KIND=NAME and KIND.OPTION=VALUE, such as: optimizer=sma optimizer.alpha=0.2"
 
 
-def check(arguments: Sequence[str], workers: int, timeout: float) -> None:
+def check(
+    arguments: Sequence[str], workers: int, timeout: float, cluster: str | None = None
+) -> None:
     """Check each plugin that the arguments name. Raises WorkerError if any fails."""
     if workers < 2:
         raise ConfigError(f"A check needs at least 2 workers, not {workers}.")
     if not 0 < timeout < math.inf:
         raise ConfigError(f"The timeout is a positive number of seconds, not {timeout}.")
-    jobs = [(subject, _job(subject, workers, timeout)) for subject in parse(arguments)]
+    subjects = parse(arguments)
+    if cluster is not None:
+        parse_cluster(cluster)
+        if all(subject.kind != "topology" for subject in subjects):
+            raise ConfigError(f"--cluster {cluster} is for a topology: add topology=NAME.")
+        subjects = [dataclasses.replace(subject, cluster=cluster) for subject in subjects]
+    jobs = [(subject, _job(subject, workers, timeout)) for subject in subjects]
     failures = []
     for subject, job in jobs:
         on = f", on {job.workers} workers" if job.workers > 1 else ""
@@ -48,7 +56,7 @@ def parse(arguments: Sequence[str]) -> list[Subject]:
         key, equals, text = argument.lstrip("+").partition("=")
         kind, _, option = key.partition(".")
         if not equals or kind not in plugins.KINDS:
-            hint = f" Use --{key} {text}." if key in ("workers", "timeout") else ""
+            hint = f" Use --{key} {text}." if key in ("workers", "timeout", "cluster") else ""
             raise ConfigError(
                 f"Cannot read {argument}.{hint} {_USAGE}. The kinds are {', '.join(plugins.KINDS)}."
             )

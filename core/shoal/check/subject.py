@@ -25,6 +25,7 @@ class Subject:
     options: dict[str, Any] = field(default_factory=dict)
     # The name and options of other kinds of plugin that it is checked with.
     companions: dict[str, tuple[str, dict[str, Any]]] = field(default_factory=dict)
+    cluster: str = "4x4"  # the hosts on which a topology's cost is counted
 
     @functools.cached_property
     def plugin(self) -> plugins.Plugin:

@@ -1,6 +1,7 @@
 """The checks of a topology."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,10 +12,12 @@ import shoal
 from shoal.check.rehearsal import Rehearsal
 from shoal.check.suite import Failed, NotApplicable, Suite, once, require
 from shoal.comm.group import prove_gossip, prove_routes
+from shoal.comm.lowering import Plans, lower
 from shoal.comm.objects import gather_objects
 from shoal.comm.topology import Cluster, Topology
 from shoal.data.dataset import Array
 from shoal.errors import ConfigError
+from shoal.native import native
 
 SIZES = range(1, 65)
 _LAYOUTS = {
@@ -23,6 +26,8 @@ _LAYOUTS = {
 }
 _LINE = 16  # float32 elements: chunks start on cache lines
 _LARGEST = 1 << 24  # elements in a native run
+_MOST_RANKS = 4096  # of a cluster that is asked for
+_ALONE = 1 << 29  # the id of a group that only checks plans
 
 
 class _OneHost(Cluster):
@@ -40,11 +45,41 @@ class _Cost(NamedTuple):
     rounds: int
     chunks: int
     sent: list[int]  # chunks, by each rank
+    crossings: int  # rounds that use the network
+    links: Counter[tuple[int, int]]  # chunks, from one host to another
+
+    def on_network(self) -> str:
+        sent: Counter[int] = Counter()
+        received: Counter[int] = Counter()
+        for (source, destination), chunks in self.links.items():
+            sent[source] += chunks
+            received[destination] += chunks
+        out, into, link = (
+            f"{max(counts, default=0) / self.chunks:.3g}x"
+            for counts in (sent.values(), received.values(), self.links.values())
+        )
+        return (
+            f"{self.rounds} round{'s' * (self.rounds != 1)} ({self.crossings} on the network) and "
+            f"up to {out} the data out of a host, {into} into one, {link} from one to another"
+        )
 
     def __str__(self) -> str:
         most = max(self.sent) / self.chunks
         rounds = f"{self.rounds} round{'s' * (self.rounds != 1)}"
         return f"{rounds} and up to {most:.3g}x the data sent by a rank"
+
+
+def parse_cluster(text: str) -> Cluster:
+    """`2x4,1x2` is two hosts of four ranks, and then one of two."""
+    if not re.fullmatch(r"([1-9]\d{0,8}x[1-9]\d{0,8},)+", f"{text.lower()},"):
+        raise ConfigError(
+            f"Cannot read the cluster {text}. Write HOSTSxWORKERS, such as 128x8 or 2x4,1x2."
+        )
+    parts = [tuple(map(int, part.split("x"))) for part in text.lower().split(",")]
+    if (size := sum(hosts * each for hosts, each in parts)) > _MOST_RANKS:
+        raise ConfigError(f"The cluster {text} has {size} workers, and the limit is {_MOST_RANKS}.")
+    sizes = [each for hosts, each in parts for _ in range(hosts)]
+    return Cluster(tuple(host for host, each in enumerate(sizes) for _ in range(each)))
 
 
 def nearest_size(topology: Topology, wanted: int) -> int:
@@ -61,7 +96,7 @@ def nearest_size(topology: Topology, wanted: int) -> int:
 
 
 class TopologySuite(Suite):
-    properties = ("proof", "native", "cost", "gossip")
+    properties = ("proof", "native", "cost", "cluster", "gossip")
 
     @once
     def topology(self) -> Topology:
@@ -145,9 +180,26 @@ class TopologySuite(Suite):
         shown = [f"{f'from {least:,} bytes, ' * (len(routes) > 1)}{c}" for least, _, c in routes]
         shown[-1] += ", as the transport counts"
         if (largest := self.sizes()[-1]) > size:
-            *_, there = self._costs(largest).values()
+            *_, there = self._costs(Cluster((0,) * largest)).values()
             shown.append(f"at {largest} ranks, {there}")
         return "; ".join(shown)
+
+    def cluster(self) -> str:
+        self.sizes()
+        cluster, text, fault = parse_cluster(self.subject.cluster), None, None
+        if shoal.rank() == 0:  # alone, since a large cluster takes much memory
+            try:
+                text = self._plan(cluster)
+            except ConfigError:
+                pass
+            except Exception as error:
+                fault = f"{self.subject.explain(error)} (on {self.subject.cluster})"
+        text, fault = gather_objects([text, fault])[0]
+        if fault:
+            raise Failed(fault)
+        if text is None:
+            raise NotApplicable(f"it refuses {self.subject.cluster} workers")
+        return f"proved and planned for {self.subject.cluster} workers: {text}"
 
     def gossip(self) -> str:
         rehearsal, size = self.rehearsal(), shoal.size()
@@ -198,19 +250,41 @@ class TopologySuite(Suite):
             text = text if self.subject.origin(error) else f"{self._file}: {text}"
             raise Failed(f"{text} (size {size}, on {layout})") from None
 
-    def _costs(self, size: int) -> Mapping[int, _Cost]:
+    def _plan(self, cluster: Cluster) -> str:
+        """Do what rank 0 of the cluster would, as far as the executor's limits. Say the costs."""
+        routes = prove_routes(self.topology(), cluster)
+        gossip = prove_gossip(self.topology(), cluster, routes)
+        plans = {least: Plans(lower(schedule, 0)) for least, schedule in routes.items()}
+        alone = native.Group(_ALONE, native.Region(size=1, cores=1, timeout=0), 0)
+        alone.set_topology(0, plans, gossip.plans(0, push=False), gossip.plans(0, push=True), "")
+        return "; ".join(
+            f"{f'from {least:,} bytes, ' * (len(routes) > 1)}{cost.on_network()}"
+            for least, cost in self._costs(cluster).items()
+        )
+
+    def _costs(self, cluster: Cluster) -> Mapping[int, _Cost]:
         """Counted from the transfers as they are written, apart from the proof and the plans."""
-        costs = {}
-        for least, rounds in sorted(self.topology().routes(Cluster((0,) * size)).items()):
+        costs, hosts = {}, cluster.hosts
+        for least, rounds in sorted(self.topology().routes(cluster).items()):
             transfers = list(filter(None, map(list, rounds)))
             sent = Counter(transfer.source for transfer in itertools.chain(*transfers))
             chunks = 1 + max((t.chunk for t in itertools.chain(*transfers)), default=0)
-            costs[least] = _Cost(len(transfers), chunks, [sent[rank] for rank in range(size)])
+            crossing = [
+                [(hosts[a], hosts[b]) for a, b, _ in part if hosts[a] != hosts[b]]
+                for part in transfers
+            ]
+            costs[least] = _Cost(
+                len(transfers),
+                chunks,
+                [sent[rank] for rank in range(cluster.size)],
+                sum(map(bool, crossing)),
+                Counter(itertools.chain(*crossing)),
+            )
         return costs
 
     def _routes(self, size: int) -> list[tuple[int, int, _Cost]]:
         """Each route's least bytes, a length that it cuts into equal chunks, and its cost."""
-        costs, routes = self._costs(size), []
+        costs, routes = self._costs(Cluster((0,) * size)), []
         for least, limit in itertools.pairwise([*costs, 4 * _LARGEST]):
             grain = _LINE * costs[least].chunks
             length = grain * (least // (4 * grain) + 1)
