@@ -44,9 +44,12 @@ wandb:
   mode: auto # or online, offline, disabled; auto is WANDB_MODE, else online in a sweep, else offline
   project: null # WANDB_PROJECT, else shoal
   entity: null
-  name: null
-  group: null
+  name: null # with -m, the values swept
+  group: null # with -m, the sweep's folder
   tags: []
+  timeout: 60 # seconds for an online run to start, and to finish; after that it is kept offline
+
+tensorboard: false # write the metrics for TensorBoard too; needs shoal[tensorboard]
 
 hydra:
   job:

@@ -11,13 +11,14 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from shoal import plugins
 from shoal.errors import ConfigError, ShoalError, suggest
 from shoal.train import config
+from shoal.train.sweep import Sweep
+from shoal.train.tracking import awaiting_trackers
 
 _FULL_ERRORS = "HYDRA_FULL_ERROR"  # without it Hydra prints an exception and exits
 
@@ -25,20 +26,21 @@ _FULL_ERRORS = "HYDRA_FULL_ERROR"  # without it Hydra prints an exception and ex
 def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path], None]) -> None:
     """Call `run` with the resolved settings and the folder of each job on this command line.
 
-    A job that fails does not stop the others of a sweep. The last failure is raised at the end.
+    A job that fails does not stop the others of a sweep, which then fails at its end.
     """
-    failures: list[ShoalError] = []
+    sweep = Sweep()
 
     @hydra.main(config_path="pkg://shoal.conf", config_name="config", version_base="1.3")
     def task(composed: DictConfig) -> None:
         folder = Path(HydraConfig.get().runtime.output_dir)
+        settings = _plain(composed)
         try:
-            run(_plain(composed, resolve=True, throw_on_missing=True), folder)
+            sweep.start_job(composed)
+            settings = _plain(composed, resolve=True, throw_on_missing=True)
+            run(settings, folder)
         except (ShoalError, OmegaConfBaseException) as error:
             failure = error if isinstance(error, ShoalError) else _explain(error)
-            if HydraConfig.get().mode == RunMode.MULTIRUN:
-                failure.args = (f"job {HydraConfig.get().job.num}: {failure}",)
-            failures.append(failure)
+            sweep.fail_job(settings, folder, failure)
         finally:
             if folder.is_dir() and not any(folder.iterdir()):  # the job was refused
                 folder.rmdir()
@@ -47,7 +49,8 @@ def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path],
     saved_arguments, sys.argv = sys.argv, ["shoal train", *map(_as_override, arguments)]
     os.environ[_FULL_ERRORS] = "1"
     try:
-        task()
+        with awaiting_trackers():
+            task()
     except (HydraException, OmegaConfBaseException) as error:
         raise _explain(error) from None
     except OSError as error:
@@ -57,10 +60,7 @@ def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path],
     finally:
         sys.argv = saved_arguments
         del os.environ[_FULL_ERRORS]
-    for failure in failures[:-1]:
-        print(f"shoal: {failure}", file=sys.stderr)
-    if failures:
-        raise failures[-1]
+    sweep.finish()
 
 
 def _as_override(argument: str) -> str:

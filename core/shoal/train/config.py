@@ -1,5 +1,6 @@
 """The job's settings, checked. Their defaults and meanings are in conf/config.yaml."""
 
+import importlib.util
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -89,6 +90,7 @@ class Wandb(_Section):
     name: str | None
     group: str | None
     tags: list[str]
+    timeout: Annotated[float, pydantic.Field(gt=0, le=86400)]
 
 
 class Config(_Section):
@@ -104,6 +106,14 @@ class Config(_Section):
     train: Train
     measure: Measure
     wandb: Wandb
+    tensorboard: bool
+
+    @pydantic.field_validator("tensorboard")
+    @classmethod
+    def _is_installed(cls, wanted: bool) -> bool:
+        if wanted and not importlib.util.find_spec("tensorboard"):
+            raise ValueError("tensorboard=true needs TensorBoard: pip install 'shoal[tensorboard]'")
+        return wanted
 
     @pydantic.model_validator(mode="after")
     def _scale_has_a_base(self) -> Self:

@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import json
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.predictions = path / "predictions.csv"
         self.timeline = path / "timeline.json"
+        self.status = path / "status.json"
+        self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
 
     def create(self, settings: Mapping[str, Any]) -> None:
@@ -43,14 +46,18 @@ class RunFolder:
     def release_if_unused(self) -> None:
         """Undo `create` for a job that was refused before it trained, so that it can be rerun."""
         if not self.metrics.exists():
-            for file in (*self.logs.iterdir(), self.config, self.manifest):
-                file.unlink()
+            for file in (*self.logs.iterdir(), self.status, self.config, self.manifest):
+                file.unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 self.logs.rmdir()
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with self.metrics.open("a") as file:
             file.write(_json(row))
+
+    def metrics_version(self) -> int | None:
+        """Changes when a job writes to the metrics."""
+        return self.metrics.stat().st_mtime_ns if self.metrics.exists() else None
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         draft = self.summary.with_suffix(".partial")
@@ -59,6 +66,10 @@ class RunFolder:
 
     def _contents(self) -> list[Path]:
         return [path for path in vars(self).values() if path != self.path]
+
+
+def short_path(path: Path) -> str:
+    return min(str(path), os.path.relpath(path), key=len)
 
 
 def _json(values: Mapping[str, Any], indent: int | None = None) -> str:

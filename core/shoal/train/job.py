@@ -12,6 +12,8 @@ from shoal.launch.job import Job, launch
 from shoal.train import composing
 from shoal.train.config import check
 from shoal.train.folder import RunFolder
+from shoal.train.status import recording_status
+from shoal.train.tracking import tracked
 
 
 def train(arguments: Sequence[str]) -> None:
@@ -43,9 +45,10 @@ def _run(settings: dict[str, Any], path: Path) -> None:
     )
     prove_routes(config.create("topology"), config.workers)
     folder.create(config.model_dump())
-    try:
-        launch(job)
-    except WorkerError as error:
-        if error.refused:
-            folder.release_if_unused()
-        raise
+    with tracked(config.model_dump(), folder), recording_status(folder):
+        try:
+            launch(job)
+        except WorkerError as error:
+            if error.refused:
+                folder.release_if_unused()
+            raise

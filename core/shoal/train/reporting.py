@@ -1,17 +1,15 @@
 """What the job shows and records. Only rank 0 does."""
 
-import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from tqdm import tqdm
 
 import shoal
 from shoal.train.config import Config
-from shoal.train.folder import RunFolder
-from shoal.train.tracking import wandb_run
+from shoal.train.folder import RunFolder, short_path
 
 Row = Mapping[str, Any]
 
@@ -30,16 +28,16 @@ class Reporter:
 
 
 class _RootReporter(Reporter):
-    def __init__(self, folder: RunFolder, run: Any, bar: Any) -> None:
-        self.folder, self.run, self.bar = folder, run, bar
+    def __init__(self, folder: RunFolder, events: Any, bar: Any) -> None:
+        self.folder, self.events, self.bar = folder, events, bar
 
     def advance(self) -> None:
         self.bar.update()
 
     def log(self, row: Row) -> None:
         self.folder.append_metrics(row)
-        if self.run is not None:
-            self.run.log(dict(row), step=row["step"])
+        if self.events is not None:
+            self.events.log(row)
         self.bar.set_postfix_str(f"loss {row['train_loss']:.3f}", refresh=False)
         if "test_accuracy" in row:
             self.bar.write(
@@ -56,24 +54,30 @@ class _RootReporter(Reporter):
             "trained": f"{summary['steps']:,} steps in {summary['seconds']:.1f} s, "
             f"{summary['samples_per_second']:,.0f} samples/s",
             "sent": tqdm.format_sizeof(summary["bytes_sent"], "B"),
-            "run folder": min(str(self.folder.path), os.path.relpath(self.folder.path), key=len),
+            **({"emulated": summary["emulated"]} if "emulated" in summary else {}),
+            "run folder": short_path(self.folder.path),
         }
-        if self.run is not None:
-            self.run.summary.update(dict(summary))
-            lines["W&B"] = "offline, in the run folder" if self.run.offline else self.run.url
         print("", *(f"{name:<15}{text}" for name, text in lines.items()), sep="\n")
 
 
 @contextmanager
-def reporting(config: Config, folder: RunFolder, steps: int) -> Iterator[Reporter]:
+def reporting(config: Config, folder: RunFolder, steps: int, start: int = 0) -> Iterator[Reporter]:
+    """For a run of `steps` updates, of which `start` were made before it was resumed."""
     if shoal.rank() > 0:
         yield Reporter()
         return
-    with wandb_run(config, folder.path) as run:
+    with ExitStack() as stack:
+        events = None
+        if config.tensorboard:
+            from shoal.train.events import EventLog
+
+            events = stack.enter_context(closing(EventLog(folder.tensorboard, start)))
         print(
             f"Training {config.model.name} on {config.dataset.name} with {config.optimizer.name}: "
             f"{config.workers} worker{'s' * (config.workers > 1)}, topology {config.topology.name}"
         )
         # disable=None shows the bar only on a terminal.
-        with tqdm(total=steps, unit="step", file=sys.stdout, leave=False, disable=None) as bar:
-            yield _RootReporter(folder, run, bar)
+        bar = tqdm(
+            total=steps, initial=start, unit="step", file=sys.stdout, leave=False, disable=None
+        )
+        yield _RootReporter(folder, events, stack.enter_context(bar))
