@@ -75,8 +75,8 @@ def measure(nbytes: int, in_place: bool) -> dict[str, list[float]]:
 def main() -> None:
     region = native.Region(WORLD.size, os.cpu_count() or 1, DEFAULT_TIMEOUT)
     os.environ[environment.REGION] = WORLD.bcast(region.path)
-    os.environ[environment.RANK] = str(WORLD.rank)
-    os.environ[environment.SIZE] = str(WORLD.size)
+    os.environ[environment.RANK] = os.environ[environment.LOCAL_RANK] = str(WORLD.rank)
+    os.environ[environment.SIZE] = os.environ[environment.LOCAL_SIZE] = str(WORLD.size)
     results = [
         {"bytes": nbytes, "in_place": in_place, "samples": measure(nbytes, in_place)}
         for in_place in (True, False)

@@ -1,9 +1,11 @@
+import contextlib
 import os
 
 import pytest
 from hypothesis import settings
 
 from shoal.garbage import collect_rarely
+from support import namespaces
 from support.pool import Pool
 
 collect_rarely()
@@ -46,3 +48,12 @@ def own_workers():
     yield start
     for pool in pools:
         pool.close()
+
+
+@pytest.fixture
+def make_hosts():
+    """make_hosts(n) gives n hosts made of namespaces."""
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    with contextlib.ExitStack() as stack:
+        yield lambda count: stack.enter_context(namespaces.Hosts(count))
