@@ -1,3 +1,5 @@
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -60,8 +62,29 @@ def test_an_optimizer_is_the_plugin_that_it_names(workers, name, arguments, algo
                 train(shoal.distribute(keras.optimizers.SGD(0.1), algorithm, **options)),
             ]
         )
-        with pytest.raises(shoal.ConfigError, match="nccl=True"):
-            optimizers.SynchronousSGDOptimizer(keras.optimizers.SGD(), nccl=True)
+
+    workers(2).run(work)
+
+
+def test_the_nccl_names_turn_nccl_on_and_keep_the_route(workers):
+    def work():
+        from kungfu.tensorflow import ops, optimizers
+
+        def summed():
+            assert ops.group_nccl_all_reduce([1.0, None]) == [2, None]
+
+        def wrap(**option):
+            return lambda: optimizers.SynchronousSGDOptimizer(keras.optimizers.SGD(), **option)
+
+        for ask in (summed, wrap(nccl=True), wrap(hierarchical_nccl=True)):
+            shoal.set_topology("ring")
+            with pytest.raises(shoal.ConfigError, match="NCCL needs a GPU"):
+                ask()
+            with mock.patch.object(tf.config, "get_visible_devices", return_value=["GPU:0"]):
+                ask()
+            topology = shoal.world().topology
+            assert type(topology).__name__ == "Ring" and topology.nccl.endswith("libnccl.so.2")
+        shoal.set_topology("auto")
 
     workers(2).run(work)
 

@@ -14,6 +14,7 @@ from kungfu.tensorflow.monitoring import (
     global_noise_scale,
     monitored_all_reduce,
 )
+from kungfu.tensorflow.nccl import use_nccl
 from shoal.comm import trees
 
 __all__ = [
@@ -33,6 +34,8 @@ __all__ = [
     "fuse",
     "global_noise_scale",
     "group_all_reduce",
+    "group_hierarchical_nccl_all_reduce",
+    "group_nccl_all_reduce",
     "monitored_all_reduce",
     "peer_info",
     "rank",
@@ -49,6 +52,14 @@ def all_reduce(t: Any, op: str = "sum") -> Any:
 
 def group_all_reduce(ts: Sequence[Any]) -> Any:
     return shoal.all_reduce([None if t is None else tf.convert_to_tensor(t) for t in ts])
+
+
+def group_nccl_all_reduce(ts: Sequence[Any]) -> Any:
+    use_nccl()
+    return group_all_reduce(ts)
+
+
+group_hierarchical_nccl_all_reduce = group_nccl_all_reduce
 
 
 def broadcast(t: Any) -> Any:

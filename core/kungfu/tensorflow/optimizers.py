@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import shoal
+from kungfu.tensorflow.nccl import use_nccl
 
 
 def SynchronousSGDOptimizer(
@@ -20,10 +21,10 @@ def SynchronousSGDOptimizer(
     use_locking: bool = False,
     with_keras: bool = False,
 ) -> Any:
-    absent = {"nccl": nccl, "hierarchical_nccl": hierarchical_nccl, "monitor": monitor}
-    for option, wanted in absent.items():
-        if wanted:
-            raise shoal.ConfigError(f"Shoal does not have KungFu's {option}=True: leave it out.")
+    if monitor:
+        raise shoal.ConfigError("Shoal does not have KungFu's monitor=True: leave it out.")
+    if nccl or hierarchical_nccl:
+        use_nccl()
     return shoal.distribute(optimizer, "sync_sgd")
 
 
