@@ -13,6 +13,7 @@ class DiLoCo(shoal.Algorithm):
     round. After a last partial round, the trained model is the replicas' mean.
     """
 
+    independent = True
     anchor = shoal.Replicated()
     velocity = shoal.Replicated()
     examples = shoal.PerWorker("sum", initial=0.0)

@@ -11,6 +11,7 @@ class EASGD(shoal.Algorithm):
     paper takes it before. The trained model is z, which has not seen a last partial round.
     """
 
+    independent = True
     centre = shoal.Replicated()
 
     def __init__(self, period: int = 10, beta: float = 0.9, wire: shoal.Wire = None) -> None:

@@ -13,6 +13,8 @@ class Gossip(shoal.Algorithm):
     the graph may change with each update. The trained model is the replicas' mean.
     """
 
+    independent = True
+
     def __init__(
         self, order: Literal["mix_first", "step_first"] = "mix_first", wire: shoal.Wire = None
     ) -> None:

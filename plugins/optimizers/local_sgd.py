@@ -11,6 +11,7 @@ class LocalSGD(shoal.Averaging):
     partial round, the trained model is the replicas' mean.
     """
 
+    independent = True
     examples = shoal.PerWorker("sum", initial=0.0)
 
     def __init__(self, period: int = 8, wire: shoal.Wire = None) -> None:

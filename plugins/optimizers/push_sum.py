@@ -12,6 +12,7 @@ class PushSum(shoal.Algorithm):
     of the x_i weighted by their masses, which is the point that they converge to.
     """
 
+    independent = True
     mass = shoal.PerWorker("sum", initial=1.0)
 
     def __init__(self, wire: shoal.Wire = None) -> None:

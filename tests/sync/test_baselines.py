@@ -294,3 +294,18 @@ def test_a_session_computes_the_same(workers, name):
 def test_a_bad_option_is_refused(name, options, message):
     with pytest.raises(shoal.ConfigError, match=message):
         shoal.create("optimizer", name, **options)
+
+
+@pytest.mark.parametrize("name", ["local_sgd", "diloco", "easgd"])
+def test_a_local_step_sends_nothing(workers, name):
+    def run():
+        x = keras.Variable(np.ones(3, "f"))
+        optimizer = shoal.distribute(keras.optimizers.SGD(0.1), name, period=4)
+        sent = []
+        for _ in range(4):
+            optimizer.apply([x * shoal.rank()], [x])
+            sent.append(shoal.world().messages_sent)
+        return np.diff(sent).tolist()
+
+    for second, third, fourth in workers(3).run(run):
+        assert second == third == 0 < fourth

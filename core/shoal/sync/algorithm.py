@@ -30,6 +30,10 @@ class Algorithm(ABC):
     # An asynchronous algorithm's step calls no collective. Shoal then adds none to an update.
     asynchronous: bool = False
 
+    # Workers descend on their own gradients, and need not settle the learning rate or missing
+    # gradients first. An update without a collective of the algorithm's own then waits for nobody.
+    independent: bool = False
+
     # The properties of `shoal check` that do not apply to it, each with the reason.
     exempt: Mapping[str, str] = {}
 
@@ -88,6 +92,7 @@ class Switch(Algorithm):
             raise ValueError(f"cannot switch at update {at}: updates count from 0")
         self.before, self.after, self.at = before, after, at
         self.asynchronous = before.asynchronous and after.asynchronous
+        self.independent = all(part.independent or part.asynchronous for part in (before, after))
         self.exempt = {**before.exempt, **after.exempt}
 
     def attach(self, worker: Worker) -> None:

@@ -184,7 +184,7 @@ class Replica:
 
     def _update(self, gradients: Gradients, present: Tensor, missing: set[int]) -> None:
         # A variable is left alone only if no worker has a gradient for it.
-        if not self._algorithm.asynchronous:
+        if not (self._algorithm.asynchronous or self._algorithm.independent):
             present, _ = self._effects.run(
                 lambda: self._vote.run(present, batch.current().idle, gradients.sources())
             )
