@@ -1,4 +1,4 @@
-"""What KungFu's NCCL options and ops do. NCCL finds its own hierarchy, and Shoal always fuses a list."""
+"""What the NCCL options and ops do. NCCL finds its own hierarchy, and Shoal always fuses a list."""
 
 import copy
 
