@@ -12,6 +12,7 @@ defaults:
 workers: 2
 seed: 0
 timeout: 1800 # seconds that a worker waits for another before the job fails
+resume: null # a run folder, to continue in place with its own settings
 
 train:
   epochs: null # 10, unless steps is set; with both, whichever ends first
@@ -34,6 +35,17 @@ schedule: # of inner.learning_rate
   final: 0.0 # cosine, linear: the share of the rate that is left then
   milestones: [] # step: the updates after which the rate is multiplied by factor
   factor: 0.1
+
+checkpoint: # one is also written at the end, and on SIGTERM or Ctrl-C
+  enabled: true
+  every: null # updates
+  minutes: 10 # at most this long after the last one; null: never by the clock
+  grace: 60 # seconds that a stopped job has to save, before it is killed
+
+sharding: # by default all workers draw on all examples
+  alpha: null # label skew: each class is divided among the shards by a Dirichlet draw; less is more
+  size_ratio: 1 # the largest shard's size over the smallest's
+  shards: null # as many as there are workers at the start, if alpha or size_ratio is set
 
 measure:
   gradients_every: 1 # updates between measurements of gradient variance and noise scale; null: never

@@ -3,6 +3,7 @@
 Importing this does not import TensorFlow.
 """
 
+from shoal.checkpoint.api import restore_checkpoint, save_checkpoint
 from shoal.comm.collectives import (
     all_gather,
     all_reduce,
@@ -21,6 +22,7 @@ from shoal.data.dataset import Array, Dataset, Split
 from shoal.data.download import download
 from shoal.environment import local_rank, local_size, rank, size
 from shoal.errors import (
+    CheckpointError,
     CollectiveError,
     ConfigError,
     DataError,
@@ -51,6 +53,7 @@ __all__ = [
     "Algorithm",
     "Array",
     "Averaging",
+    "CheckpointError",
     "Cluster",
     "CollectiveError",
     "ConfigError",
@@ -96,6 +99,8 @@ __all__ = [
     "mix",
     "rank",
     "restore_algorithm_state",
+    "restore_checkpoint",
+    "save_checkpoint",
     "set_topology",
     "set_tree",
     "size",

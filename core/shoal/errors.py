@@ -18,6 +18,10 @@ class DataError(ShoalError):
     """A data file is missing or damaged."""
 
 
+class CheckpointError(ShoalError):
+    """A checkpoint cannot be written, or is not fit to continue from."""
+
+
 class PluginError(ShoalError):
     """A plugin breaks the rules of its kind."""
 

@@ -13,7 +13,7 @@ class PushSum(shoal.Algorithm):
     """
 
     independent = True
-    mass = shoal.PerWorker("sum", initial=1.0)
+    mass = shoal.PerWorker("mean", initial=1.0)  # 1 on average, on any number of workers
 
     def __init__(self, wire: shoal.Wire = None) -> None:
         self.wire = wire

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from shoal.sync.consensus import digests, places_that_differ, set_aside
 from shoal.sync.driver import DrivenWorker
 from shoal.sync.optimizer import Synchronizer
 from shoal.sync.snapshots import values_of
+from shoal.sync.state import Merge
 
 _PARTS = ("compute", "transfer", "waiting")
 _SECONDS, _WAITING = 2, 4  # places in _counters
@@ -33,6 +34,10 @@ class Meter:
         """Count time, bytes and messages from here, such as after the first step's tracing."""
         self._counted, self._mark = np.zeros(5), _counters()
         self._earlier.pop("seconds", None)
+
+    def skip(self) -> None:
+        """Leave out the time and the traffic since the last pause or `restore`."""
+        self._mark = _counters()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -62,11 +67,43 @@ class Meter:
                 row |= self._staleness(workers, session) | self._noise(workers[0], session)
             return row
 
-    def _traffic(self, updates: int) -> dict[str, float]:
-        # The workers meet here, so those that come early wait for the last.
+    def meet(self) -> None:
+        """A collective, in a pause: count the time for which early workers wait for the last."""
         self._counted[[_SECONDS, _WAITING]] += (
             all_reduce(self._counted[_SECONDS], "max") - self._counted[_SECONDS]
         )
+
+    def state(self) -> dict[str, tuple[Any, Merge]]:
+        """This worker's totals for a checkpoint, each with the way that it merges."""
+        with self.paused():
+            state: dict[str, tuple[Any, Merge]] = {
+                "traffic": (self._counted[:_SECONDS].copy(), "sum"),
+                "seconds": (self._counted[_SECONDS:].copy(), "mean"),
+            }
+        state |= {f"earlier/{name}": (totals, "mean") for name, totals in self._earlier.items()}
+        return state | {name: (v.numpy(), merge) for name, (v, merge) in self._variables().items()}
+
+    def restore(self, arrays: Mapping[str, Any]) -> None:
+        """Count on from the arrays of `state`, after the algorithm's state has been restored."""
+        self._counted = np.append(arrays.get("traffic", np.zeros(_SECONDS)), arrays["seconds"])
+        earlier = (name for name in arrays if name.startswith("earlier/"))
+        self._earlier = {name.removeprefix("earlier/"): arrays[name] for name in earlier}
+        for name, (variable, _) in self._variables().items():
+            if name in arrays:
+                variable.assign(arrays[name])
+        self.skip()
+
+    def _variables(self) -> dict[str, tuple[Any, Merge]]:
+        found: dict[str, tuple[Any, Merge]] = {}
+        workers = (replica.worker for s in self._synchronizers for replica in s.replicas)
+        for place, worker in enumerate(workers):
+            found[f"staleness/{place}"] = worker.versions.staleness, "sum"
+            if worker.noise is not None:
+                found[f"noise/{place}"] = worker.noise.totals, "mean"
+        return found
+
+    def _traffic(self, updates: int) -> dict[str, float]:
+        self.meet()
         sent, messages, *totals = all_reduce(np.append(self._counted, updates))
         seconds, transfer, waiting, updates = np.array(totals) / world().size
         parts = np.array([seconds - transfer - waiting, transfer, waiting])

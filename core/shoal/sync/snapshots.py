@@ -16,6 +16,7 @@ from shoal.sync.consensus import set_aside
 from shoal.sync.effects import in_session
 from shoal.sync.model import DistributedModel
 from shoal.sync.replica import Replica
+from shoal.sync.state import Merge, PerWorker
 from shoal.sync.targets import synchronizers_of
 from shoal.sync.variables import Variable
 
@@ -24,15 +25,17 @@ Arrays = dict[str, Any]
 # Each set of variables but the first optimizer's first has its two numbers before its names.
 _PREFIX = re.compile(r"(?:optimizer(\d+)\.(\d+)/)?(.*)")
 _OWN = "own_weights/"
+_OPTIONAL = ("window/", f"{PerWorker.mark}/")
 
 
-def read(target: Any, session: Any) -> Arrays:
+def read(target: Any, session: Any, empty_windows: bool = True) -> Arrays:
     arrays: Arrays = {}
     for first, synchronizer in enumerate(synchronizers_of(target, "algorithm_state")):
         for second, replica in enumerate(synchronizer.replicas):
             if values_of([replica.worker.has_started()], session)[0]:
-                prefix = f"optimizer{first}.{second}/" if first or second else ""
-                named = _named(replica)
+                prefix, named = _prefix(first, second), _named(replica)
+                if not (empty_windows or any(values_of(replica.window[-1:], session))):
+                    named = replica.worker.state()  # the last variable counts the batches
                 values = values_of(list(named.values()), session)
                 arrays |= {prefix + name: value for name, value in zip(named, values, strict=True)}
     # Between epochs a model holds the trained weights, so its own are not among those saved.
@@ -44,7 +47,20 @@ def read(target: Any, session: Any) -> Arrays:
     return arrays
 
 
-def restore(target: Any, state: Mapping[str, Any], session: Any) -> None:
+def merges(target: Any) -> dict[str, Merge]:
+    """How each array of per-worker state merges, by its name in what `read` gives."""
+    return {
+        _prefix(first, second) + name: cell.state.merge
+        for first, synchronizer in enumerate(synchronizers_of(target, "algorithm_state"))
+        for second, replica in enumerate(synchronizer.replicas)
+        for cell in replica.worker.cells
+        if isinstance(cell.state, PerWorker)
+        for name in cell.named()
+    }
+
+
+def restore(target: Any, state: Mapping[str, Any], session: Any, partial: bool = False) -> None:
+    """If `partial`, the window and per-worker state start afresh where `state` lacks them."""
     synchronizers = synchronizers_of(target, "restore_algorithm_state")
     model = DistributedModel.of(target)
     if model is not None and len(synchronizers) == 1 and not target.optimizer.built:
@@ -69,17 +85,21 @@ def restore(target: Any, state: Mapping[str, Any], session: Any) -> None:
         if isinstance(optimizer, keras.Optimizer) and optimizer.built:
             synchronizer.replica(optimizer._trainable_variables)
         if second < len(synchronizer.replicas):
-            _resume(synchronizer.replicas[second], arrays, session)
+            _resume(synchronizer.replicas[second], arrays, session, partial)
         elif in_session():
             raise ConfigError("Build the graph's training op before restore_algorithm_state.")
         else:  # its variables are not known until its first update
-            synchronizer.awaiting[second] = functools.partial(_resume, arrays=arrays, session=None)
+            synchronizer.awaiting[second] = functools.partial(
+                _resume, arrays=arrays, session=None, partial=partial
+            )
     if model is not None and parts:
         model.resume_own()
 
 
-def _resume(replica: Replica, arrays: Arrays, session: Any) -> None:
+def _resume(replica: Replica, arrays: Arrays, session: Any, partial: bool) -> None:
     worker, named = replica.worker, _named(replica)
+    if partial:
+        named = {n: v for n, v in named.items() if n in arrays or not n.startswith(_OPTIONAL)}
     _check(named, arrays)
     kept = [*worker.variables, *worker.slots]  # from whatever `start` does to them
     values = values_of(kept, session)
@@ -91,6 +111,10 @@ def _resume(replica: Replica, arrays: Arrays, session: Any) -> None:
     if in_session():
         _session(session).run(op)
     _assign([*kept, *named.values()], [*values, *(arrays[name] for name in named)], session)
+
+
+def _prefix(first: int, second: int) -> str:
+    return f"optimizer{first}.{second}/" if first or second else ""
 
 
 def _named(replica: Replica) -> dict[str, Variable]:

@@ -77,6 +77,19 @@ class Schedule(_Section):
         return self
 
 
+class Checkpoint(_Section):
+    enabled: bool = True
+    every: PositiveInt | None = None
+    minutes: Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)] | None = 10
+    grace: Annotated[float, pydantic.Field(gt=0, le=86400)] = 60
+
+
+class Sharding(_Section):
+    alpha: Annotated[float, pydantic.Field(ge=1e-6, le=1e6)] | None = None
+    size_ratio: Annotated[float, pydantic.Field(ge=1, le=1e6)] = 1
+    shards: PositiveInt | None = None
+
+
 class Measure(_Section):
     gradients_every: PositiveInt | None
     extra_mean: bool
@@ -103,7 +116,10 @@ class Config(_Section):
     workers: PositiveInt
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)]
     timeout: PositiveFloat
+    resume: str | None = None
     train: Train
+    checkpoint: Checkpoint = Checkpoint()
+    sharding: Sharding = Sharding()
     measure: Measure
     wandb: Wandb
     tensorboard: bool
@@ -124,6 +140,12 @@ class Config(_Section):
                 "With train.global_batch_size, more workers do not make a larger batch. Set "
                 "schedule.base_batch_size to the batch that inner.learning_rate was chosen for"
             )
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _count_shards(self) -> Self:
+        if self.sharding.alpha is not None or self.sharding.size_ratio > 1:
+            self.sharding.shards = self.sharding.shards or self.workers
         return self
 
     @property

@@ -9,7 +9,7 @@ from shoal import plugins
 from shoal.comm.group import prove_routes
 from shoal.errors import WorkerError
 from shoal.launch.job import Job, launch
-from shoal.train import composing
+from shoal.train import composing, resuming
 from shoal.train.config import check
 from shoal.train.folder import RunFolder
 from shoal.train.status import recording_status
@@ -18,7 +18,7 @@ from shoal.train.tracking import tracked
 
 def train(arguments: Sequence[str]) -> None:
     """Run the jobs that these Hydra arguments describe."""
-    composing.for_each_job(arguments, _run)
+    composing.for_each_job(resuming.expand(arguments), _run)
 
 
 def _run(settings: dict[str, Any], path: Path) -> None:
@@ -44,11 +44,14 @@ def _run(settings: dict[str, Any], path: Path) -> None:
         log_folder=str(folder.logs),
     )
     prove_routes(config.create("topology"), config.workers)
-    folder.create(config.model_dump())
-    with tracked(config.model_dump(), folder), recording_status(folder):
+    with (
+        resuming.claimed(folder, config),
+        tracked(config.model_dump(), folder),
+        recording_status(folder),
+    ):
         try:
             launch(job)
         except WorkerError as error:
-            if error.refused:
+            if error.refused and config.resume is None:
                 folder.release_if_unused()
             raise

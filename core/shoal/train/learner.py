@@ -52,7 +52,7 @@ class Learner:
             self.model, config.measure.gradients_every, extra_mean=config.measure.extra_mean
         )
         self.model.optimizer.build(self.model.trainable_weights)
-        self._totals = tf.Variable(tf.zeros(3, tf.float64), trainable=False)
+        self.totals = tf.Variable(tf.zeros(3, tf.float64), trainable=False)
 
         traced = functools.partial(
             tf.function, jit_compile=config.train.jit_compile, autograph=False
@@ -88,8 +88,8 @@ class Learner:
 
     def training_metrics(self) -> dict[str, float]:
         """A collective: the means over all workers' examples since the last call."""
-        totals = self._totals.numpy()
-        self._totals.assign(np.zeros(3))
+        totals = self.totals.numpy()
+        self.totals.assign(np.zeros(3))
         metrics = self._means("train", shoal.all_reduce(totals))
         if self._scales_loss:
             metrics["loss_scale"] = float(self.model.optimizer.dynamic_scale.numpy())
@@ -136,7 +136,7 @@ class Learner:
         return tf.shape(labels)[0]
 
     def _train_step(self, inputs: Tensor, labels: Tensor) -> None:
-        self._totals.assign_add(self._descend(inputs, labels, self._count(labels)))
+        self.totals.assign_add(self._descend(inputs, labels, self._count(labels)))
 
     def _descend(self, inputs: Tensor, labels: Tensor, examples: Tensor | int) -> Tensor:
         optimizer, weights = self.model.optimizer, self.model.trainable_weights

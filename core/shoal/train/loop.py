@@ -1,94 +1,186 @@
 """The training loop, which every worker runs in step."""
 
 import contextlib
+import dataclasses
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import shoal
-from shoal.data.dataset import Dataset
+from shoal.data.dataset import Array, Dataset
+from shoal.errors import ConfigError
 from shoal.train import sharding
+from shoal.train.checkpoints import Checkpoints, Progress
 from shoal.train.config import Config
 from shoal.train.folder import RunFolder
 from shoal.train.learner import Learner
+from shoal.train.meetings import Meetings
 from shoal.train.predicting import predict
 from shoal.train.reporting import Reporter, reporting
 
 
 def run(config: Config, folder: RunFolder, algorithm: shoal.Algorithm, dataset: Dataset) -> None:
     learner = Learner(config, algorithm, dataset)
-    loop = _Loop(config, learner)
-    with reporting(config, folder, loop.last_step) as reporter:
+    loop = Loop(config, learner, Checkpoints(config, folder, learner))
+    with reporting(config, folder, loop.last_step, loop.progress.step) as reporter:
         with (
             shoal.timeline(folder.timeline) if config.measure.timeline else contextlib.nullcontext()
         ):
-            summary = loop.train(reporter)
+            if signal := loop.train(reporter):
+                raise SystemExit(128 + signal)
         shoal.average(learner.model)
         if shoal.rank() == 0:
             learner.model.save(folder.model)
             predict(folder, dataset, min(config.train.predict, dataset.length("test")))
+        summary = loop.summary()
         summary["threads_per_worker"] = int(os.environ["TF_NUM_INTRAOP_THREADS"])
         if dataset.class_names:
             summary["class_names"] = list(dataset.class_names)
         reporter.finish(summary | {"weights_sha256": learner.weights_sha256()})
 
 
-class _Loop:
-    def __init__(self, config: Config, learner: Learner) -> None:
-        self.config, self.learner = config, learner
-        self.length = learner.dataset.length("train")
-        self.update_size = config.global_batch_size * config.train.accumulate
-        self.steps_per_epoch = math.ceil(self.length / self.update_size)
-        by_epochs = config.train.epochs and config.train.epochs * self.steps_per_epoch
-        self.last_step = min(limit for limit in (by_epochs, config.train.steps) if limit)
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    global_batch_size: int
+    accumulate: int  # at most train.accumulate, where the traced step closes a window by itself
 
-    def train(self, reporter: Reporter) -> dict[str, Any]:
-        settings, meter = self.config.train, self.learner.meter
-        shoal.barrier()
-        meter.reset()
-        meter.read()  # so that the first row has a split of its steps too
-        samples = 0
-        for step, examples in zip(range(1, self.last_step + 1), self._updates(), strict=False):
-            samples += examples
-            reporter.advance()
-            evaluate = step == self.last_step or any(
-                period and step % period == 0
-                for period in (self.steps_per_epoch, settings.evaluate_every)
+    @property
+    def update_size(self) -> int:
+        return self.global_batch_size * self.accumulate
+
+
+# Every rank calls it between updates, and it may resize the world. All must return the same.
+Hook = Callable[[Progress, Batching], Batching]
+
+
+class Loop:
+    """Creating one is a collective, which continues from the run's checkpoint if it has one."""
+
+    def __init__(
+        self, config: Config, learner: Learner, checkpoints: Checkpoints, hooks: Sequence[Hook] = ()
+    ) -> None:
+        self.config, self.learner, self.checkpoints = config, learner, checkpoints
+        self.hooks = hooks
+        self.batching = Batching(config.global_batch_size, config.train.accumulate)
+        self.progress = checkpoints.restore()
+        self._reading: object = None
+        self._batches: Iterator[tuple[Array, Array]] = iter(())
+        step, row = self.progress.step, self.progress.row
+        has_ended = step == self.last_step == row.get("step") and "test_loss" in row
+        if step >= self.last_step and not has_ended:
+            raise ConfigError(
+                f"The checkpoint is at step {step}, and these settings leave nothing to train "
+                "after it. Raise train.epochs or train.steps."
             )
-            if not evaluate and step % settings.log_every:
-                continue
-            with meter.paused(), shoal.span("evaluate" if evaluate else "log"):
-                row = {
-                    "step": step,
-                    "epoch": samples / self.length,
-                    "samples": samples,
-                    **meter.read(),
-                    **self.learner.training_metrics(),
-                    **(self.learner.evaluate() if evaluate else {}),
-                }
-                reporter.log(row)
-                shoal.barrier()  # or the others' next step would count rank 0's logging as waiting
+        checkpoints.rewind_folder(self.progress, finished=has_ended)
+
+    @property
+    def last_step(self) -> int:
+        """If the batches stay as they are."""
+        settings, position = self.config.train, self.progress.position
+        limits = [settings.steps] if settings.steps else []
+        if settings.epochs:
+            size = self.batching.update_size
+            later = (settings.epochs - position.epoch - 1) * math.ceil(position.length / size)
+            limits.append(self.progress.step + math.ceil(position.left / size) + later)
+        return min(limits)
+
+    def train(self, reporter: Reporter) -> int:
+        """Train to the end and return 0, or save and return the signal that stops the job."""
+        progress, meter, enabled = self.progress, self.learner.meter, self.config.checkpoint.enabled
+        meetings = Meetings(progress.step)
+        with meetings.deferring_signals() if enabled else contextlib.nullcontext():
+            self._start_measuring()
+            while progress.step < self.last_step:
+                self._update()
+                reporter.advance()
+                evaluate, save = self._is_evaluated(), self._is_saved()
+                log = evaluate or progress.step % self.config.train.log_every == 0
+                if log or save or (enabled and progress.step >= meetings.next):
+                    meetings.arrive(progress.step)
+                    with meter.paused():
+                        if log:
+                            self._log(reporter, evaluate)
+                        else:
+                            meter.meet()
+                        # Without it, the others' next step would count rank 0's logging as waiting.
+                        agreed = meetings.agree(save or self.checkpoints.is_overdue())
+                        stop = agreed.signal if progress.step < self.last_step else 0
+                        if agreed.save or stop:
+                            self.checkpoints.save(progress, stopping=bool(stop))
+                    if stop:
+                        return stop
+                    meetings.leave()
+                if progress.step < self.last_step:
+                    self._call_hooks()
+        return 0
+
+    def summary(self) -> dict[str, Any]:
+        row = dict(self.progress.row)
         steps, epochs = row.pop("step"), row.pop("epoch")
-        speed = {"samples_per_second": samples / row["seconds"]}
+        speed = {"samples_per_second": row["samples"] / row["seconds"]}
         return {"steps": steps, "epochs": epochs, "workers": shoal.size(), **speed, **row}
 
-    def _updates(self) -> Iterator[int]:
-        """Make one update at a time, and yield its number of examples on all workers."""
-        config, learner = self.config, self.learner
-        update = 0
-        for epoch in range(self.last_step):
-            order = sharding.epoch_order(self.length, config.seed, epoch)
-            shards = sharding.shard(order, config.global_batch_size, shoal.rank(), shoal.size())
-            batches = sharding.read(learner.dataset, "train", shards)
-            for start in range(0, self.length, self.update_size):
-                examples = min(self.update_size, self.length - start)
-                count = math.ceil(examples / config.global_batch_size)
-                learner.begin_update(update, epoch + start / self.length, self.update_size)
-                for _ in range(count):
-                    batch = next(batches)
-                    with shoal.span("step"):
-                        learner.train(*batch)
-                learner.end_update(count)
-                update += 1
-                yield examples
+    def _start_measuring(self) -> None:
+        meter = self.learner.meter
+        shoal.barrier()
+        if self.progress.step == 0:
+            meter.reset()
+            meter.read()  # so that the first row has a split of its steps too
+        else:
+            meter.skip()
+
+    def _update(self) -> None:
+        progress, learner, batching = self.progress, self.learner, self.batching
+        position = progress.position
+        layout = batching.global_batch_size, shoal.rank(), shoal.size()
+        if self._reading != (position.epoch, layout):  # what was read ahead is of no use
+            self._reading = position.epoch, layout
+            self._batches = sharding.read(learner.dataset, "train", position.batches(*layout))
+        examples = min(batching.update_size, position.left)
+        count = math.ceil(examples / batching.global_batch_size)
+        learner.begin_update(progress.step, position.epochs, batching.update_size)
+        for _ in range(count):
+            batch = next(self._batches)
+            with shoal.span("step"):
+                learner.train(*batch)
+        learner.end_update(count)
+        position.advance(examples)
+        progress.step += 1
+
+    def _is_evaluated(self) -> bool:
+        step, position = self.progress.step, self.progress.position
+        ends = step == self.last_step or position.left == position.length
+        return ends or _is_multiple(step, self.config.train.evaluate_every)
+
+    def _is_saved(self) -> bool:
+        step, settings = self.progress.step, self.config.checkpoint
+        return settings.enabled and (step == self.last_step or _is_multiple(step, settings.every))
+
+    def _log(self, reporter: Reporter, evaluate: bool) -> None:
+        progress, learner = self.progress, self.learner
+        with shoal.span("evaluate" if evaluate else "log"):
+            progress.row = {
+                "step": progress.step,
+                "epoch": progress.position.epochs,
+                "samples": progress.position.samples,
+                **learner.meter.read(),
+                **learner.training_metrics(),
+                **(learner.evaluate() if evaluate else {}),
+            }
+            reporter.log(progress.row)
+
+    def _call_hooks(self) -> None:
+        most = self.config.train.accumulate
+        for hook in self.hooks:
+            self.batching = hook(self.progress, self.batching)
+            if self.batching.global_batch_size < 1 or not 1 <= self.batching.accumulate <= most:
+                raise ConfigError(
+                    f"Cannot change to {self.batching}: a batch has 1 example or more, and an "
+                    f"update has 1 to train.accumulate={most} batches."
+                )
+
+
+def _is_multiple(step: int, period: int | None) -> bool:
+    return period is not None and step % period == 0

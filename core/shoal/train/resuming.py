@@ -1,0 +1,91 @@
+"""The launcher's side of `resume=FOLDER`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from shoal import plugins
+from shoal.checkpoint.archive import Archive
+from shoal.errors import CheckpointError, ConfigError
+from shoal.train.config import Config
+from shoal.train.continuity import check_same_run
+from shoal.train.folder import RunFolder
+
+_STORED = "stored_run"
+# Either of a pair stands in for the other, so the one that is given replaces both stored ones.
+_ALTERNATIVES = [("epochs", "steps"), ("batch_size", "global_batch_size")]
+
+
+def expand(arguments: Sequence[str]) -> list[str]:
+    """Hydra's arguments, such that a resumed run's settings and folder are the defaults."""
+    given = {key.lstrip("+~"): value for key, _, value in (a.partition("=") for a in arguments)}
+    if given.get("resume", "null") == "null":
+        return list(arguments)
+    for refused in ("-m", "--multirun", "experiment", "hydra.run.dir"):
+        if refused in given:
+            raise ConfigError(
+                f"resume= continues one run, in its folder and with its settings: "
+                f"leave out {refused}."
+            )
+    folder = RunFolder(_path(given["resume"]))
+    stored = folder.read_settings()
+    if "checkpoint" not in stored:
+        raise CheckpointError(f"{folder.path} cannot be resumed: it is from before checkpoints.")
+    for pair in _ALTERNATIVES:
+        if any(f"train.{key}" in given for key in pair):
+            stored["train"] |= dict.fromkeys(pair)
+    choices = [] if "inner" in given else ["~inner"]
+    for group in (key for key, section in list(stored.items()) if isinstance(section, Mapping)):
+        if group not in given and group in plugins.KINDS:
+            choices.append(f"{group}={stored[group]['name']}")
+        elif group in given and given[group].lower() != str(stored[group].get("name")).lower():
+            del stored[group]
+    ConfigStore.instance().store("run", _literal(stored), group=_STORED, package="_global_")
+    place = QuotedString(_literal(str(folder.path)), Quote.single).with_quotes()
+    others = [a for a in arguments if a.partition("=")[0].lstrip("+") != "resume"]
+    return [*choices, f"+{_STORED}=run", f"resume={place}", f"hydra.run.dir={place}", *others]
+
+
+@contextmanager
+def claimed(folder: RunFolder, config: Config) -> Iterator[None]:
+    """Create a new run's folder, or check a resumed one's, and keep other processes out of it."""
+    if config.resume is None:
+        folder.create(config.model_dump())
+    with folder.locked():
+        if config.resume is not None:
+            _check(folder, config)
+        yield
+
+
+def _check(folder: RunFolder, config: Config) -> None:
+    stored = folder.read_settings()
+    check_same_run(stored, config, f"The run in {folder.path}")
+    if folder.checkpoint.exists():
+        with Archive(folder.checkpoint) as archive:  # before anything marks the run as failed
+            archive.verify()
+    elif folder.summary.exists() or not stored["checkpoint"]["enabled"]:
+        raise CheckpointError(f"{folder.path} cannot be resumed: it has no checkpoint.")
+
+
+def _path(text: str) -> Path:
+    """A folder, as typed or in Hydra's quotes. Its checkpoint stands for it too."""
+    if text.startswith(("'", '"')):
+        text = str(OverridesParser.create().parse_override(f"resume={text}").value())
+    if not text:
+        raise ConfigError("resume= needs a run folder, such as resume=outputs/DATE/TIME.")
+    path = Path(text).expanduser().absolute()
+    return path.parent if path == RunFolder(path.parent).checkpoint else path
+
+
+def _literal(value: Any) -> Any:
+    """Resolved text, which must not be taken for an interpolation again."""
+    if isinstance(value, Mapping):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return value.replace("${", "\\${") if isinstance(value, str) else value
