@@ -23,7 +23,7 @@ _ALTERNATIVES = [("epochs", "steps"), ("batch_size", "global_batch_size")]
 
 def expand(arguments: Sequence[str]) -> list[str]:
     """Hydra's arguments, such that a resumed run's settings and folder are the defaults."""
-    given = {key.lstrip("+~"): value for key, _, value in (a.partition("=") for a in arguments)}
+    given = {_key(argument): argument.partition("=")[2] for argument in arguments}
     if given.get("resume", "null") == "null":
         return list(arguments)
     for refused in ("-m", "--multirun", "experiment", "hydra.run.dir"):
@@ -47,8 +47,9 @@ def expand(arguments: Sequence[str]) -> list[str]:
             del stored[group]
     ConfigStore.instance().store("run", _literal(stored), group=_STORED, package="_global_")
     place = QuotedString(_literal(str(folder.path)), Quote.single).with_quotes()
-    others = [a for a in arguments if a.partition("=")[0].lstrip("+") != "resume"]
-    return [*choices, f"+{_STORED}=run", f"resume={place}", f"hydra.run.dir={place}", *others]
+    ours = [*choices, f"+{_STORED}=run", f"resume={place}", f"hydra.run.dir={place}"]
+    at = max(i for i, argument in enumerate(arguments) if _key(argument) == "resume")
+    return [*arguments[:at], *ours, *arguments[at + 1 :]]  # Hydra's overrides must be together
 
 
 @contextmanager
@@ -70,6 +71,10 @@ def _check(folder: RunFolder, config: Config) -> None:
             archive.verify()
     elif folder.summary.exists() or not stored["checkpoint"]["enabled"]:
         raise CheckpointError(f"{folder.path} cannot be resumed: it has no checkpoint.")
+
+
+def _key(argument: str) -> str:
+    return argument.partition("=")[0].lstrip("+~")
 
 
 def _path(text: str) -> Path:
