@@ -6,6 +6,7 @@ add_library(shoal_objects OBJECT
   collectives/gpu_path.cpp
   collectives/group.cpp
   collectives/nccl.cpp
+  collectives/plans.cpp
   collectives/runner.cpp
   collectives/store.cpp
   kernels/kernels.cpp

@@ -102,6 +102,21 @@ def exchange(
     return communicate(group, target, "exchange", values, peers, wire=wire, overwrite=overwrite)[0]
 
 
+def send(group: Group, values: Sequence[Any], to: Any) -> Tensor:
+    """`shoal.send` of a list."""
+    tensors = [tf.convert_to_tensor(value) for value in values]
+    done = communicate(group, group.handle.id, "send", tensors, (to, -1)).number
+    floats = [tensor.dtype for tensor in tensors if tensor.dtype.is_floating]
+    return tf.cast(done - done, floats[0] if floats else tf.float32)
+
+
+def tied(values: Sequence[Any], variable: Any) -> list[Tensor]:
+    """The values, as if they depended on `variable`, which gets a gradient of zeros from them."""
+    tensors = [tf.convert_to_tensor(value) for value in values]
+    nothing = tf.reduce_sum(tf.reshape(variable, [-1])[:0])
+    return [x + tf.cast(nothing, x.dtype) if x.dtype.is_floating else x for x in tensors]
+
+
 def publish(store: Store, values: Sequence[Any], version: Any = 0) -> Tensor:
     """Make `values` this rank's latest, under a number. Returns a tensor that depends on that."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
@@ -139,14 +154,14 @@ def communicate(
     in_place = isinstance(values, InPlace)
     values = values if in_place else [tf.convert_to_tensor(value) for value in values]
     types = [value.dtype for value in values]
-    order = _order(group)
+    order = _order()
     position, label = _place_in_session()
-    results, answer, norms = _library.shoal_communicate(
+    results, answer, norms, _ = _library.shoal_communicate(
         [variable.handle for variable in values] if in_place else values,
         _vector(numbers),
         order,
         E=types,
-        R=[] if in_place or kind == "publish" else types,
+        R=[] if in_place or kind in ("publish", "send") else types,
         kind=kind,
         reduction=op,
         wire=wire or "unchanged",
@@ -191,22 +206,22 @@ def number(value: Any) -> Tensor:
     return tf.cast(tf.convert_to_tensor(value, dtype_hint=tf.float64), tf.float64)
 
 
-def _order(group: Group) -> Tensor:
-    """The resource that all of a group's ops take, which keeps them in program order."""
+def _order() -> Tensor:
+    """The resource that the ops of all groups take, which keeps them in program order."""
     if tf.compat.v1.executing_eagerly_outside_functions():
-        return _eager_order(group.handle.id).handle
+        return _eager_order().handle
     with tf.init_scope():
-        handles = tf.compat.v1.get_collection_ref(("shoal_order", group.handle.id))
+        handles = tf.compat.v1.get_collection_ref(("shoal_order",))
         if not handles:  # only XLA reads it, and accepts it uninitialised
-            name = f"shoal_order_{group.handle.id}"
-            handles.append(tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=(), shared_name=name))
+            handle = tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=(), shared_name="shoal_order")
+            handles.append(handle)
         return handles[0]
 
 
 @functools.cache
-def _eager_order(group_id: int) -> Any:
+def _eager_order() -> Any:
     with tf.init_scope(), tf.device("CPU"):
-        return tf.Variable(0, dtype=tf.int64, trainable=False, name=f"shoal_order_{group_id}")
+        return tf.Variable(0, dtype=tf.int64, trainable=False, name="shoal_order")
 
 
 def _place_in_session() -> tuple[int, int]:

@@ -8,19 +8,14 @@
 
 namespace shoal {
 
-// The output may be the input, and otherwise overlaps nothing. An all-gather's output holds `count`
-// elements from each rank.
+// The output may be the input, and otherwise overlaps nothing. `count` is the input's: see
+// Collective::output_count. A send has no output.
 struct Buffer {
   const void* input;
   void* output;
   size_t count;
   DType dtype;
 };
-
-inline uint64_t hash_step(uint64_t hash, uint64_t value) {
-  hash = (hash ^ value) * 0x9e3779b97f4a7c15;
-  return hash ^ hash >> 29;
-}
 
 // Run-time arguments reach native code as doubles.
 inline int64_t whole_number(double value, const char* what) {
@@ -46,19 +41,48 @@ struct Collective {
   std::vector<Buffer> buffers;
   Wire wire = Wire::kUnchanged;
   int64_t step = 0;              // chooses the phase of a gossip graph
-  int64_t to = -1, source = -1;  // an exchange's peers; -1 is nobody
+  int64_t to = -1, source = -1;  // the peers of an exchange or a transfer; -1 is nobody
   double share = 1;              // of the mean in the output, of which the rest is the input
   // If not null, gets the squared norms of the input and of the output added to it. They are taken
   // from each segment while it is in the cache, so their last bits vary with the rank.
   double* norms = nullptr;
   Device device = {};  // of every buffer
+  int size = 0;        // of the group, when the outputs were shaped for it; 0 if they suit any
+  uint64_t* sequence = nullptr;  // if not null, gets the collective's number among its members
+
+  bool has_blocks() const {
+    return kind == Kind::kAllGather || kind == Kind::kReduceScatter || kind == Kind::kAllToAll;
+  }
+
+  size_t output_count(size_t count) const {
+    return kind == Kind::kAllGather       ? count * size
+           : kind == Kind::kReduceScatter ? count / size
+                                          : count;
+  }
+
+  // For a collective that has blocks. Throws if an input of this shape cannot be cut into them.
+  template <class Dimension>
+  std::vector<int64_t> output_shape(const Dimension* shape, size_t rank) const {
+    std::vector<int64_t> result(shape, shape + rank);
+    if (kind == Kind::kAllGather) {
+      result.insert(result.begin(), size);
+    } else if (rank == 0 || result[0] % size != 0) {
+      throw Error(concat(name(kind), " cuts the first axis into a block for each of ", size,
+                         " ranks, but ",
+                         rank == 0 ? "a number has no axis" : concat("its length is ", result[0]),
+                         ": pad it to a multiple of ", size));
+    } else if (kind == Kind::kReduceScatter) {
+      result[0] /= size;
+    }
+    return result;
+  }
 
   // The arguments that may change from one run of an op to the next.
   void set_numbers(const double* numbers, size_t count) {
     require_numbers(count, gossips(kind) ? 1 : 2);
     if (gossips(kind)) {
       step = whole_number(numbers[0], "a step");
-    } else if (kind == Kind::kExchange) {
+    } else if (kind == Kind::kExchange || transfers(kind)) {
       to = whole_number(numbers[0], "a rank");
       source = whole_number(numbers[1], "a rank");
     } else {

@@ -52,7 +52,7 @@ void Evaluator::cut(const Pass& pass, size_t begin, size_t end) {
   for (size_t at = begin; at < end; at += pieces_.back().count, ++extent) {
     const size_t start = extent == pass.extents.begin() ? 0 : extent[-1].end;
     const size_t offset = (at - start) * size_of(pass.type);
-    pieces_.push_back({extent->input + offset, extent->output + offset, at - begin,
+    pieces_.push_back({extent->input + offset, advanced(extent->output, offset), at - begin,
                        std::min(end, extent->end) - at});
   }
 }

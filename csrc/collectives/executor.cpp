@@ -152,7 +152,7 @@ double Executor::act(const Action& action, const Pass& pass, size_t begin, size_
   }
 
   const size_t bytes = (end - begin) * result_size;
-  if (sends && !reused) staging = transport_.reserve(bytes);
+  if (sends && !reused) staging = transport_.reserve(action.receivers, bytes);
   std::byte* kept = nullptr;
   if (action.to_scratch >= 0) {
     kept = scratch(first_slot + action.to_scratch);

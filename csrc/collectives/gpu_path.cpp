@@ -41,7 +41,7 @@ double GpuPath::run(const Collective& collective, const Plan& plan, const Plan& 
   const auto queue = Queue::open(device);
   const Engine engine = choose(collective, plan, all_reduce, nccl, *queue);
   if (!engine) {
-    return through_host(collective, transport_.size(), mirror_, [&](const Collective& copy) {
+    return through_host(collective, mirror_, [&](const Collective& copy) {
       return host_.run(copy, plan, *Queue::open({}));
     });
   }

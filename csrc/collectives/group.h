@@ -1,17 +1,16 @@
-// A set of ranks that run collectives together, in the order that each of them starts them.
+// Ranks that run collectives together. A process runs those of all its groups one at a time, in the
+// order that it starts them.
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <future>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 
 #include "collectives/collective.h"
-#include "collectives/gpu_path.h"
-#include "collectives/meter.h"
+#include "collectives/endpoint.h"
+#include "collectives/plan.h"
 #include "collectives/registry.h"
 
 namespace shoal {
@@ -20,7 +19,8 @@ namespace shoal {
 struct Route {
   Plan all_reduce;
   std::optional<Plan> all_gather;
-  std::map<int, Plan> broadcasts;  // by root
+  std::map<int, Plan> broadcasts;           // by root
+  std::optional<Plan> reduce_scatter = {};  // the group derives it from all_gather
 };
 
 // The plans of a gossip graph, one for each phase of its period, or else why there are none.
@@ -38,48 +38,50 @@ struct Topology {
 
 class Group {
  public:
+  // All the ranks of a transport.
   Group(uint32_t id, std::unique_ptr<Transport> transport);
+  // Some ranks of the transport that `other` uses. This process need not be one of them.
+  Group(uint32_t id, const Group& other, std::vector<int> members);
+  ~Group();
 
   static Registry<Group>& registry();
 
   uint32_t id() const { return id_; }
-  int rank() const { return transport_->rank(); }
-  int size() const { return transport_->size(); }
-  Traffic sent() const;  // counting what this rank has fetched from the group's stores
-  uint64_t bytes_sent_to(int peer) const { return transport_->bytes_sent_to(peer); }
-  const std::shared_ptr<Meter>& meter() const { return meter_; }
+  int rank() const { return rank_; }  // -1 if this process is no member
+  int size() const { return size_; }
+  std::vector<int> members() const;
 
-  // Takes effect after the collectives that have already started.
+  // These count all the groups of the process.
+  Traffic sent() const;  // with what this rank has fetched from stores
+  uint64_t bytes_sent_to(int peer) const;
+  const std::shared_ptr<Meter>& meter() const { return endpoint_->meter; }
+
+  // Both take effect after the collectives that have already started. New members need a new
+  // topology.
   void set_topology(Topology topology, const Cancelled& cancelled = {});
+  void set_members(std::vector<int> members, const Cancelled& cancelled = {});
 
   // Both return the total weight. run() works on the calling thread. start() works on another, and
   // the buffers and the group must outlive the future.
   double run(const Collective& collective, const Cancelled& cancelled = {});
   std::future<double> start(Collective collective);
 
-  void abort(const std::string& reason) { transport_->abort(reason); }
+  void abort(const std::string& reason) { endpoint_->transport->abort(reason); }
+  void interrupt() { endpoint_->interrupt(); }
 
  private:
-  class Turn;
+  struct Team;
 
   void validate(const Collective& collective) const;
   double execute(const Collective& collective, const Cancelled& cancelled);
-  const Plan& choose_plan(const Collective& collective, size_t bytes, Signature& signature) const;
-  double follow(const Collective& collective, const Plan& plan, size_t bytes);
-  void check_pairing(int64_t to, int64_t source);
+  Team& choose_team(const Collective& collective);
 
   const uint32_t id_;
-  const std::unique_ptr<Transport> transport_;
-  const std::shared_ptr<Meter> meter_;
-  Runner host_;
-  GpuPath gpu_;
-  Topology topology_;
-  uint64_t sequence_ = 0;
-
-  std::atomic<uint64_t> next_ticket_ = 0;
-  std::mutex turn_mutex_;
-  std::condition_variable turn_changed_;
-  uint64_t current_ticket_ = 0;
+  const std::shared_ptr<Endpoint> endpoint_;
+  std::shared_ptr<Team> team_;  // replaced atomically, by the holder of a turn
+  std::map<int, std::unique_ptr<Team>>
+      pairs_;  // for transfers, by the peer's rank in the transport
+  std::atomic<int> rank_, size_;
 };
 
 }  // namespace shoal

@@ -22,6 +22,7 @@ class Runner {
  private:
   double run_by_type(const Collective& collective, const Plan& plan, Queue& queue);
   void move(const Collective& collective, const Plan& plan, Queue& queue);
+  size_t lay_out(const Collective& collective, std::optional<DType> type);
 
   const size_t size_;
   Executor executor_;

@@ -6,13 +6,9 @@
 
 namespace shoal {
 
-inline size_t output_count(const Collective& call, const Buffer& buffer, size_t ranks) {
-  return call.kind == Kind::kAllGather ? ranks * buffer.count : buffer.count;
-}
-
 // Returns what `body` returns for the same call on the host. A buffer may have no output.
 template <class Body>
-double through_host(const Collective& call, size_t ranks, Mirror& mirror, const Body& body) {
+double through_host(const Collective& call, Mirror& mirror, const Body& body) {
   if (call.device.is_host()) return body(call);
   Collective copy = call;
   copy.device = {};
@@ -20,7 +16,7 @@ double through_host(const Collective& call, size_t ranks, Mirror& mirror, const 
   mirror.run(call.device, [&] {
     for (Buffer& buffer : copy.buffers) {
       const size_t read = buffer.count * size_of(buffer.dtype);
-      const size_t written = output_count(call, buffer, ranks) * size_of(buffer.dtype);
+      const size_t written = call.output_count(buffer.count) * size_of(buffer.dtype);
       if (buffer.input == buffer.output && read == written) {
         buffer.input = buffer.output = mirror.update(buffer.output, read);
       } else {

@@ -113,12 +113,12 @@ Array Arrays::keep(Array array) {
   return array;
 }
 
-void require_separate(const std::vector<Buffer>& buffers, size_t copies, const char* what) {
+void require_separate(const Collective& call, const char* what) {
   std::vector<Range> ranges;
-  for (const Buffer& buffer : buffers) {
+  for (const Buffer& buffer : call.buffers) {
     const size_t bytes = buffer.count * size_of(buffer.dtype);
     if (bytes == 0) continue;
-    ranges.push_back(range(buffer.output, copies * bytes, true));
+    ranges.push_back(range(buffer.output, call.output_count(bytes), true));
     if (buffer.input != buffer.output) ranges.push_back(range(buffer.input, bytes));
   }
   std::sort(ranges.begin(), ranges.end(), [](auto& a, auto& b) { return a.begin < b.begin; });
@@ -132,14 +132,16 @@ void require_separate(const std::vector<Buffer>& buffers, size_t copies, const c
   }
 }
 
-py::object ArrayCall::add(py::handle given, py::handle output, int group_size) {
+py::object ArrayCall::add(py::handle given, py::handle output) {
   std::optional<Array> result;
   if (!output.is_none()) result = arrays.write(output, "out");
   const Array input = arrays.read(given, result ? &*result : nullptr);
-  const bool gathers = collective.kind == Kind::kAllGather;
-  if (!result || gathers || !result->matches(input)) {
-    std::vector<int64_t> shape(gathers, group_size);
-    shape.insert(shape.end(), input.shape, input.shape + input.rank);
+  if (collective.kind == Kind::kSend) {
+    result = input;
+  } else if (!result || collective.has_blocks() || !result->matches(input)) {
+    const auto shape = collective.has_blocks()
+                           ? collective.output_shape(input.shape, input.rank)
+                           : std::vector<int64_t>(input.shape, input.shape + input.rank);
     if (!result) result = arrays.make(input, input.dtype, shape);
     if (result->dtype != input.dtype ||
         !std::equal(shape.begin(), shape.end(), result->shape, result->shape + result->rank)) {
@@ -147,7 +149,8 @@ py::object ArrayCall::add(py::handle given, py::handle output, int group_size) {
           concat("out must be ", describe_array(input.dtype, shape), ", not ", result->describe()));
     }
   }
-  collective.add(input.data, result->data, input.dtype, input.shape, input.rank);
+  collective.add(input.data, collective.kind == Kind::kSend ? nullptr : result->data, input.dtype,
+                 input.shape, input.rank);
   collective.device = arrays.device();
   return std::move(result->object);
 }

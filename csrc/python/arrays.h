@@ -42,13 +42,13 @@ class Arrays {
   std::vector<pybind11::object> kept_;
 };
 
-// Throws if writing one buffer of a list would change another. Each output holds `copies` inputs.
-void require_separate(const std::vector<Buffer>& buffers, size_t copies, const char* what);
+// Throws if writing one buffer of a list would change another.
+void require_separate(const Collective& call, const char* what);
 
 // A collective on arrays.
 struct ArrayCall {
   // `output` is an array or None. Returns the array that will hold the result.
-  pybind11::object add(pybind11::handle input, pybind11::handle output, int group_size);
+  pybind11::object add(pybind11::handle input, pybind11::handle output);
 
   Collective collective;
   Arrays arrays;

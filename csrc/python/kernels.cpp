@@ -24,7 +24,8 @@ void enqueue(const Arrays& arrays, const Body& body) {
 
 void blend_arrays(const py::list& xs, const py::list& ys, double a, double b) {
   Arrays arrays;
-  std::vector<Buffer> pairs;
+  Collective list;
+  std::vector<Buffer>& pairs = list.buffers;
   for (size_t i = 0; i < xs.size(); ++i) {
     const Array x = arrays.write(xs[i], "the array to blend into"), y = arrays.read(ys[i], &x);
     require_matching("blend", x, y);
@@ -32,7 +33,7 @@ void blend_arrays(const py::list& xs, const py::list& ys, double a, double b) {
     pairs.push_back({y.data, x.data, x.count(), x.dtype});
   }
   // The host blends one pair after another, and a GPU all at once.
-  if (!arrays.device().is_host()) require_separate(pairs, 1, "an array to blend into");
+  if (!arrays.device().is_host()) require_separate(list, "an array to blend into");
   enqueue(arrays, [&](Queue& queue) {
     for (const auto& [y, x, count, dtype] : pairs) queue.blend(dtype, x, a, x, b, y, count);
   });

@@ -40,7 +40,8 @@ auto interruptible(const Wait& wait) {
 
 // `x` is an array or a list of arrays, and `out` is the same or None. Returns the results.
 py::object prepare(ArrayCall& call, const Group& group, py::handle x, py::handle out) {
-  if (!py::isinstance<py::list>(x)) return call.add(x, out, group.size());
+  if (call.collective.has_blocks()) call.collective.size = group.size();
+  if (!py::isinstance<py::list>(x)) return call.add(x, out);
   const auto inputs = x.cast<py::list>();
   if (!out.is_none() && (!py::isinstance<py::list>(out) || py::len(out) != inputs.size())) {
     throw Error(concat("out must be a list of ", inputs.size(), " arrays, like the input"));
@@ -48,12 +49,9 @@ py::object prepare(ArrayCall& call, const Group& group, py::handle x, py::handle
   py::list results;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const py::object output = out.is_none() ? py::object(py::none()) : out[py::int_(i)];
-    results.append(call.add(inputs[i], output, group.size()));
+    results.append(call.add(inputs[i], output));
   }
-  if (!out.is_none()) {
-    const size_t copies = call.collective.kind == Kind::kAllGather ? group.size() : 1;
-    require_separate(call.collective.buffers, copies, "an array in out");
-  }
+  if (!out.is_none()) require_separate(call.collective, "an array in out");
   return std::move(results);
 }
 
@@ -105,7 +103,7 @@ class Pending {
     interruptible([&](const Cancelled& cancelled) {
       Group& group = *work_->group;
       while (!work_->finishes_within(50)) {
-        if (cancelled()) group.abort(concat("rank ", group.rank(), " was interrupted"));
+        if (cancelled()) group.interrupt();
       }
       work_->done.get();
     });
@@ -244,6 +242,19 @@ PYBIND11_MODULE(_native, module) {
         Group::registry().add(id, group);
         return group;
       }))
+      .def("subgroup",
+           [](const Group& other, uint32_t id, std::vector<int> members) {
+             const py::gil_scoped_release released;
+             auto group = std::make_shared<Group>(id, other, std::move(members));
+             Group::registry().add(id, group);
+             return group;
+           })
+      .def("set_members",
+           [](Group& group, const std::vector<int>& members) {
+             interruptible(
+                 [&](const Cancelled& cancelled) { group.set_members(members, cancelled); });
+           })
+      .def_property_readonly("members", &Group::members)
       .def_property_readonly("id", &Group::id)
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)

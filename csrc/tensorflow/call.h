@@ -126,31 +126,47 @@ struct Communication {
     if (access == Access::kCollective) kind = parse_kind(text);
   }
 
-  bool has_results() const { return access != Access::kPublish; }
-  bool gathers() const { return kind == Kind::kAllGather; }
-  int group_size() const { return Group::registry().find(target)->size(); }
+  bool has_results() const { return access != Access::kPublish && kind != Kind::kSend; }
 
   // To which the caller adds the buffers.
-  Collective empty_call() const { return {kind, op, root, 1, label, {}, wire}; }
+  Collective empty_call() const {
+    Collective call{kind, op, root, 1, label, {}, wire};
+    if (call.has_blocks()) call.size = size != 0 ? size : Group::registry().find(target)->size();
+    return call;
+  }
+
+  // An op's results after its list.
+  struct Answers {
+    double* number;  // a collective's total weight, or the version of a publish or a fetch
+    double* norms;
+    double* sequence;
+  };
 
   // `numbers` is a fetch's peer and coefficients, a publish's version, or what the collective
-  // takes. A third number of a collective asks for its two `norms`, unless it is 0.
-  // Returns a collective's total weight, or the version of a publish or a fetch.
-  double run(Collective& call, const double* numbers, size_t count, double* norms,
-             const Cancelled& stop) const {
-    norms[0] = norms[1] = 0;
+  // takes. A third number of a collective asks for its two norms, unless it is 0. A fourth is the
+  // sequence number of the collective whose gradient this is, on which the ranks must agree.
+  void run(Collective& call, const double* numbers, size_t count, const Answers& answers,
+           const Cancelled& stop) const {
+    answers.norms[0] = answers.norms[1] = *answers.sequence = 0;
     if (access == Access::kCollective) {
-      if (count == 3 && numbers[--count] != 0) call.norms = norms;
+      if (count == 4) call.contents = hash_step(call.contents, numbers[--count]);
+      if (count == 3 && numbers[--count] != 0) call.norms = answers.norms;
       call.set_numbers(numbers, count);
-      return Group::registry().find(target)->run(call, stop);
+      uint64_t sequence;
+      call.sequence = &sequence;
+      *answers.number = Group::registry().find(target)->run(call, stop);
+      *answers.sequence = sequence;
+      return;
     }
     require_numbers(count, access == Access::kFetch ? 3 : 1);
     const std::shared_ptr<Store> store = Store::registry().find(target);
     if (access == Access::kFetch) {
-      return store->fetch(call, whole_number(numbers[0], "a rank"), numbers[1], numbers[2]);
+      *answers.number =
+          store->fetch(call, whole_number(numbers[0], "a rank"), numbers[1], numbers[2]);
+    } else {
+      store->publish(call, whole_number(numbers[0], "a version"));
+      *answers.number = numbers[0];
     }
-    store->publish(call, whole_number(numbers[0], "a version"));
-    return numbers[0];
   }
 
   Access access = Access::kCollective;
@@ -159,6 +175,7 @@ struct Communication {
   Wire wire = Wire::kUnchanged;
   int root = 0;
   int target = 0;
+  int size = 0;  // of the group, if XLA has fixed the results' shapes by it
   uint64_t label = 0;
 };
 

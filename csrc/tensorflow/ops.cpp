@@ -18,14 +18,17 @@ using tensorflow::shape_inference::InferenceContext;
 absl::Status communication_shapes(InferenceContext* context) {
   std::string kind;
   TF_RETURN_IF_ERROR(context->GetAttr("kind", &kind));
-  const int count = context->num_outputs() - 2;
+  const int count = context->num_outputs() - 3;
   for (int i = 0; i < count; ++i) {
     auto shape = context->input(i);
     if (kind == name(Kind::kAllGather)) {
       TF_RETURN_IF_ERROR(context->Concatenate(context->UnknownShapeOfRank(1), shape, &shape));
+    } else if (kind == name(Kind::kReduceScatter) && context->Rank(shape) > 0) {
+      TF_RETURN_IF_ERROR(context->ReplaceDim(shape, 0, context->UnknownDim(), &shape));
     }
     context->set_output(i, shape);
   }
+  context->set_output(count + 2, context->Scalar());
   context->set_output(count, context->Scalar());
   context->set_output(count + 1, context->Vector(2));
   return absl::OkStatus();
@@ -52,11 +55,11 @@ absl::Status cast_shapes(InferenceContext* context) {
   return absl::OkStatus();
 }
 
-// `order` is a variable that stands for the group. TensorFlow runs the ops that take one variable
+// `order` is a variable that stands for the process. TensorFlow runs the ops that take one variable
 // in program order, across branches, loops and calls. `position` does the same for session graphs:
 // see session_order.cpp. The list holds tensors or variables, whose elements have the types E. The
-// op assigns the variables itself, so R is empty for those and for a publish, and otherwise is E.
-// `overwrite` lets XLA put each result over its input, which it must then copy if still needed.
+// op assigns the variables itself, so R is empty for those, a publish and a send, and otherwise is
+// E. `overwrite` lets XLA put each result over its input, which it must then copy if still needed.
 REGISTER_OP("ShoalCommunicate")
     .Input("tensors: T")
     .Input("numbers: double")
@@ -64,6 +67,7 @@ REGISTER_OP("ShoalCommunicate")
     .Output("results: R")
     .Output("number: double")
     .Output("norms: double")
+    .Output("sequence: double")
     .Attr("T: list(type) >= 0")
     .Attr("E: list(type) >= 0")
     .Attr("R: list(type) >= 0")
@@ -160,13 +164,14 @@ class CommunicateKernel {
       const Tensor* input = &context->input(i);
       Tensor* output = nullptr;
       if (input->dtype() == tensorflow::DT_RESOURCE) {
+        if (call.has_blocks()) throw Error(concat(name(call.kind), " cannot assign variables"));
         updates.reserve(count);
         Update& update = updates.emplace_back(context, i, communication_.has_results());
         input = &update.before;
         output = &update.after;
-      } else if (communication_.gathers()) {
-        tensorflow::TensorShape shape = input->shape();
-        shape.InsertDim(0, communication_.group_size());
+      } else if (call.has_blocks()) {
+        const auto given = input->shape().dim_sizes();
+        const tensorflow::TensorShape shape(call.output_shape(given.data(), given.size()));
         require(context->allocate_output(i, shape, &output));
       } else if (communication_.has_results()) {
         require(context->forward_input_or_allocate_output({i}, i, input->shape(), &output));
@@ -175,14 +180,17 @@ class CommunicateKernel {
       call.add(input->data(), output ? output->data() : nullptr, types_[i], shape.data(),
                shape.size());
     }
-    Tensor *number, *norms;
-    require(context->allocate_output(context->num_outputs() - 2, {}, &number));
-    require(context->allocate_output(context->num_outputs() - 1, {2}, &norms));
+    const auto answer = [&](int from_end, const tensorflow::TensorShape& shape) {
+      Tensor* tensor;
+      require(context->allocate_output(context->num_outputs() - from_end, shape, &tensor));
+      return tensor->flat<double>().data();
+    };
     const auto numbers = context->input(count).flat<double>();
-    number->scalar<double>()() = communication_.run(
-        call, numbers.data(), numbers.size(), norms->flat<double>().data(), [context] {
-          return context->cancellation_manager() && context->cancellation_manager()->IsCancelled();
-        });
+    communication_.run(call, numbers.data(), numbers.size(),
+                       {answer(3, {}), answer(2, {2}), answer(1, {})}, [context] {
+                         return context->cancellation_manager() &&
+                                context->cancellation_manager()->IsCancelled();
+                       });
     for (Update& update : updates) update.commit();
   }
 

@@ -90,14 +90,19 @@ class CommunicateCompiler {
   void run(XlaOpKernelContext* context) {
     const int count = types_.size();
     CustomCall call(context);
+    const Collective collective = communication_.empty_call();
+    Communication settings = communication_;
+    settings.size = collective.size;
     std::vector<tensorflow::XlaResource*> variables;
     for (int i = 0; i < count; ++i) {
       const bool is_variable = context->input_type(i) == tensorflow::DT_RESOURCE;
       if (is_variable) require(context->GetResourceInput(i, &variables.emplace_back()));
       const xla::XlaOp input = is_variable ? variables.back()->value() : context->Input(i);
-      if (communication_.gathers()) {
-        call.add_result(xla::ShapeUtil::PrependMajorDimension(communication_.group_size(),
-                                                              call.add_operand(input)));
+      if (collective.has_blocks()) {
+        const xla::Shape shape = call.add_operand(input);
+        const auto given = shape.dimensions();
+        call.add_result(xla::ShapeUtil::MakeShapeWithDescendingLayout(
+            shape.element_type(), collective.output_shape(given.data(), given.size())));
       } else if (!communication_.has_results()) {
         call.add_operand(input);
       } else if (overwrite_) {
@@ -109,15 +114,15 @@ class CommunicateCompiler {
     call.add_operand(context->Input(count));
     call.add_result(xla::ShapeUtil::MakeShape(xla::F64, {}));
     call.add_result(xla::ShapeUtil::MakeShape(xla::F64, {2}));
+    call.add_result(xla::ShapeUtil::MakeShape(xla::F64, {}));
 
-    // XLA drops control edges. Passing the group's variable through each call keeps their order.
+    // XLA drops control edges. Passing one variable through each call keeps their order.
     tensorflow::XlaResource* order;
     require(context->GetResourceInput(count + 1, &order));
     call.add_in_place(order->initialized() ? order->value()
                                            : xla::ConstantR0<int64_t>(context->builder(), 0));
-    const std::string attributes =
-        types_attribute(types_) + ", " +
-        bytes_attribute("communication", &communication_, sizeof communication_);
+    const std::string attributes = types_attribute(types_) + ", " +
+                                   bytes_attribute("communication", &settings, sizeof settings);
     const xla::XlaOp results = call.emit(kCommunicateTarget, attributes, /*has_side_effect=*/true);
     int taken = 0;
     const auto next = [&] { return xla::GetTupleElement(results, taken++); };
@@ -241,8 +246,8 @@ ffi::Error run_communicate(ffi::RemainingArgs operands, ffi::RemainingRets resul
     const auto result = [&](size_t from_end) {
       return static_cast<double*>(arguments.result(results.size() - from_end));
     };
-    *result(3) = communication.run(call, static_cast<double*>(numbers.untyped_data()),
-                                   numbers.element_count(), result(2), {});
+    communication.run(call, static_cast<double*>(numbers.untyped_data()), numbers.element_count(),
+                      {result(4), result(3), result(2)}, {});
   }));
 }
 

@@ -25,8 +25,8 @@ Limits CudaIpc::limits() const {
           kScale * host.segment_bytes};
 }
 
-std::byte* CudaIpc::reserve(size_t bytes) {
-  return image_of(host_.reserve((bytes + kScale - 1) / kScale));
+std::byte* CudaIpc::reserve(const std::vector<int>& peers, size_t bytes) {
+  return image_of(host_.reserve(peers, (bytes + kScale - 1) / kScale));
 }
 
 Message CudaIpc::receive(int peer) {

@@ -24,7 +24,7 @@ class CudaIpc final : public Transport {
   void begin(const Signature& signature, const Cancelled& cancelled) override {
     host_.begin(signature, cancelled);
   }
-  std::byte* reserve(size_t bytes) override;
+  std::byte* reserve(const std::vector<int>& peers, size_t bytes) override;
   void send(const std::vector<int>& peers, size_t bytes, double weight) override {
     host_.send(peers, bytes, weight);
   }

@@ -9,7 +9,7 @@
 namespace shoal {
 namespace {
 
-constexpr uint64_t kMagic = 0x53484f414c000001;  // "SHOAL" and the version of this layout
+constexpr uint64_t kMagic = 0x53484f414c000002;  // "SHOAL" and the version of this layout
 constexpr size_t kSignatureWords = sizeof(Signature) / sizeof(uint64_t);
 enum FailureState : uint32_t { kHealthy, kBeingWritten, kFailed };
 
@@ -28,6 +28,7 @@ struct Region::Member {
   alignas(kCacheLine) std::atomic<uint32_t> asleep;
   std::atomic<int> pid;
   std::atomic<bool> exited;
+  std::atomic<Wait> wait;
   alignas(kCacheLine) std::atomic<uint64_t> version;  // odd while the signature is being written
   std::atomic<uint64_t> signature[kSignatureWords];
 };
@@ -111,6 +112,10 @@ std::optional<Signature> Region::announced(int rank) const {
   std::memcpy(&signature, words, sizeof words);
   return signature;
 }
+
+void Region::set_wait(int rank, const Wait& wait) { members_[rank].wait = wait; }
+
+Wait Region::wait_of(int rank) const { return members_[rank].wait; }
 
 void Region::fail(const Failure& failure) {
   uint32_t state = kHealthy;

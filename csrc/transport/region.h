@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "transport/deadlock.h"
 #include "transport/shared_file.h"
-#include "transport/signature.h"
 
 namespace shoal {
 
@@ -53,6 +53,10 @@ class Region {
   // The collective that a rank is in, or was last in. Empty while the rank is changing it.
   void announce(int rank, const Signature& signature);
   std::optional<Signature> announced(int rank) const;
+
+  // A rank's latest long wait.
+  void set_wait(int rank, const Wait& wait);
+  Wait wait_of(int rank) const;
 
   // The first failure stands.
   void fail(const Failure& failure);

@@ -72,14 +72,17 @@ void SharedMemory::begin(const Signature& signature, const Cancelled& cancelled)
   region_->announce(rank_, signature);
 }
 
-std::byte* SharedMemory::reserve(size_t bytes) {
+std::byte* SharedMemory::reserve(const std::vector<int>&, size_t bytes) {
   const size_t length = sizeof(Envelope) + round_up(bytes, kCacheLine);
   const size_t room = kRingBytes - next_position_ % kRingBytes;
   const uint64_t position = next_position_ + (length > room ? room : 0);
   next_position_ = position + length;
   while (!in_use_.empty() && in_use_.front() + kRingBytes < next_position_) {
     const Envelope& oldest = envelope(offset_of(in_use_.front()));
-    await(kNobody, oldest.signature.sequence, [&] { return oldest.readers == 0; });
+    // A message of another group has no place in this one's sequence.
+    const bool here = oldest.signature.group == signature_.group;
+    await(kNobody, here ? oldest.signature.sequence : UINT64_MAX,
+          [&] { return oldest.readers == 0; });
     in_use_.pop_front();
   }
   in_use_.push_back(position);
@@ -192,10 +195,12 @@ void SharedMemory::await_slowly(int peer, uint64_t sequence, const Ready& ready,
     sched_yield();
     if (ready()) return;
   }
+  Wait wait = {++long_waits_, static_cast<uint16_t>(peer), 0};
   for (double waited = 0, next_report = kReportSeconds;;) {
     // Read first, because what the peer did before it exited still counts.
     const bool exited = peer != kNobody && region_->has_exited(peer);
     const bool left = has_left(peer, sequence);
+    if (peer != kNobody) wait.peers_number = region_->wait_of(peer).number;
     if (ready()) return;
     check_group();
     check_members();
@@ -207,6 +212,7 @@ void SharedMemory::await_slowly(int peer, uint64_t sequence, const Ready& ready,
                   " went on without it. Every rank must call the same collectives in the same "
                   "order, and mix at the same step."));
     }
+    check_cycle(wait);
     if (*cancelled_ && (*cancelled_)()) {
       fail(concat("rank ", rank_, " was interrupted in ", describe(signature_)));
     }
@@ -230,10 +236,24 @@ void SharedMemory::await_slowly(int peer, uint64_t sequence, const Ready& ready,
 bool SharedMemory::has_left(int peer, uint64_t sequence) const {
   for (int other = 0; other < size(); ++other) {
     if (other == rank_ || (peer != kNobody && other != peer)) continue;
-    const auto theirs = region_->announced(other);
+    const auto theirs = announced_here(other);
     if (!theirs || theirs->sequence <= sequence) return false;
   }
   return true;
+}
+
+// Only the collectives of the same members are numbered alike.
+std::optional<Signature> SharedMemory::announced_here(int peer) const {
+  const auto theirs = region_->announced(peer);
+  return theirs && theirs->group == signature_.group ? theirs : std::nullopt;
+}
+
+void SharedMemory::check_cycle(const Wait& wait) {
+  region_->set_wait(rank_, wait);
+  const auto found = find_deadlock(
+      rank_, size(), [&](int rank) { return region_->wait_of(rank); },
+      [&](int rank) { return region_->announced(rank); });
+  if (found) fail(*found);
 }
 
 void SharedMemory::check_group() const {
@@ -244,7 +264,7 @@ void SharedMemory::check_group() const {
 void SharedMemory::check_members() {
   for (int peer = 0; peer < size(); ++peer) {
     const bool exited = region_->has_exited(peer);
-    const auto theirs = region_->announced(peer);
+    const auto theirs = announced_here(peer);
     if (theirs && theirs->sequence < signature_.sequence && exited) fail_exited(peer);
     if (theirs && theirs->sequence == signature_.sequence && *theirs != signature_) {
       fail(describe_mismatch(rank_, signature_, peer, *theirs));
@@ -255,7 +275,7 @@ void SharedMemory::check_members() {
 std::string SharedMemory::describe_stall(int peer, double seconds) const {
   std::string absent;
   for (int other = 0; other < size(); ++other) {
-    const auto theirs = region_->announced(other);
+    const auto theirs = announced_here(other);
     if (theirs && theirs->sequence < signature_.sequence) {
       absent += concat(absent.empty() ? "" : ", ", "rank ", other);
     }

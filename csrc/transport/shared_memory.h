@@ -21,7 +21,7 @@ class SharedMemory final : public Transport {
   Traffic sent() const override;
   uint64_t bytes_sent_to(int peer) const override { return peers_[peer].bytes_sent; }
   void begin(const Signature& signature, const Cancelled& cancelled) override;
-  std::byte* reserve(size_t bytes) override;
+  std::byte* reserve(const std::vector<int>& peers, size_t bytes) override;
   void send(const std::vector<int>& peers, size_t bytes, double weight) override;
   Message receive(int peer) override;
   void release(int peer) override;
@@ -53,6 +53,8 @@ class SharedMemory final : public Transport {
   bool has_left(int peer, uint64_t sequence) const;
   void check_group() const;
   void check_members();
+  void check_cycle(const Wait& wait);
+  std::optional<Signature> announced_here(int peer) const;
   std::string describe_stall(int peer, double seconds) const;
   [[noreturn]] void fail_exited(int peer);
   [[noreturn]] void fail(const std::string& reason, int exited_rank = -1);
@@ -65,6 +67,7 @@ class SharedMemory final : public Transport {
   std::deque<uint64_t> in_use_;  // messages that may still have readers, oldest first
   uint64_t next_position_ = 0;
   Signature signature_{};
+  uint32_t long_waits_ = 0;
   const Cancelled* cancelled_ = nullptr;
   std::atomic<uint64_t> bytes_sent_ = 0;
   std::atomic<uint64_t> messages_sent_ = 0;

@@ -28,6 +28,7 @@ struct Limits {
   size_t message_overhead;   // staging bytes beyond a message's own
   size_t messages_per_peer;  // unreleased messages
   size_t segment_bytes;      // the message size that moves data fastest
+  size_t depth = 4;          // segments to keep under way
 };
 
 struct Traffic {
@@ -56,8 +57,8 @@ class Transport {
   // `cancelled` must outlive the collective.
   virtual void begin(const Signature& signature, const Cancelled& cancelled) = 0;
 
-  // Returns memory for the next message, which the caller fills and then sends.
-  virtual std::byte* reserve(size_t bytes) = 0;
+  // Returns memory for the next message, which the caller fills and then sends to `peers`.
+  virtual std::byte* reserve(const std::vector<int>& peers, size_t bytes) = 0;
   virtual void send(const std::vector<int>& peers, size_t bytes, double weight) = 0;
 
   // Returns the oldest message from `peer`, which is valid until it is released.
@@ -66,6 +67,9 @@ class Transport {
   // In place of release(): sends that message on without copying it. Only an exclusive message can
   // change its weight.
   virtual void forward(int peer, const std::vector<int>& peers, size_t bytes, double weight) = 0;
+
+  // Ends a pass: what has been sent then needs no further call to arrive.
+  virtual void flush() {}
 
   // Fails the group on every rank, for good.
   virtual void abort(const std::string& reason) = 0;
@@ -82,7 +86,7 @@ std::vector<T> share_with_all(Transport& host, const T& own) {
   for (int peer = 0; peer < host.size(); ++peer) {
     if (peer != host.rank()) peers.push_back(peer);
   }
-  std::memcpy(host.reserve(sizeof own), &own, sizeof own);
+  std::memcpy(host.reserve(peers, sizeof own), &own, sizeof own);
   host.send(peers, sizeof own, 0);
   std::vector<T> all(host.size(), own);
   for (const int peer : peers) {

@@ -54,6 +54,57 @@ def all_gather(x: Any, out: Any = None, group: Group | None = None) -> Any:
 
 
 @unconverted
+def reduce_scatter(x: Any, op: str = "sum", out: Any = None, group: Group | None = None) -> Any:
+    """Reduce `x` over all ranks, and return this rank's block of the result.
+
+    The first axis is cut into one equal block for each rank.
+    """
+    return _run("reduce_scatter", x, out, group, op=op)
+
+
+@unconverted
+def all_to_all(x: Any, out: Any = None, group: Group | None = None) -> Any:
+    """Cut the first axis into one equal block for each rank, and send block `r` to rank `r`.
+
+    Block `r` of the result is what rank `r` sent.
+    """
+    return _run("all_to_all", x, out, group)
+
+
+@unconverted
+def send(x: Any, to: int, group: Group | None = None) -> Any:
+    """Send `x` to the rank `to`, once that calls `receive`. No other rank takes part.
+
+    For tensors it returns a zero that depends on the sending. Add that to the loss, and the
+    gradient of `x` comes back from the receiver.
+    """
+    values = unpack(x)[0]
+    if has_tensors([*values, to]):
+        from shoal import ops
+
+        return ops.send(group or world(), values, to)
+    _run("send", x, None, group, (to, -1))
+    return None
+
+
+@unconverted
+def receive(
+    like: Any, source: int, out: Any = None, group: Group | None = None, *, tie: Any = None
+) -> Any:
+    """Return what the rank `source` sends, which has the shapes and types of `like`.
+
+    TensorFlow computes only the gradients that lead to what it is asked for. For the sender to get
+    its own, `tie` the result to one of the variables that this rank differentiates by.
+    """
+    if tie is not None:
+        from shoal import ops
+
+        values, rebuild = unpack(like)
+        like = rebuild(ops.tied(values, tie))
+    return _run("receive", like, out, group, (-1, source))
+
+
+@unconverted
 def mix(
     x: Any,
     step: Any,

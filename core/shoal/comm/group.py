@@ -1,9 +1,11 @@
 """Groups of workers, and the plans that their collectives follow."""
 
 import hashlib
+import itertools
+import operator
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +17,8 @@ from shoal.comm.schedule import Schedule, all_gather_schedule, broadcast_schedul
 from shoal.comm.topology import Cluster, Topology
 from shoal.errors import ConfigError, PluginError
 from shoal.native import native
+
+_subgroup_ids = itertools.count(1)
 
 
 def prove_routes(topology: Topology, ranks: Cluster | int) -> dict[int, Schedule]:
@@ -49,16 +53,40 @@ def _proving(topology: Topology, ranks: Cluster | int) -> Iterator[Cluster]:
 
 
 class Group:
-    """Workers that call the same collectives in the same order."""
+    """Workers that call the same collectives in the same order.
 
-    def __init__(self, handle: native.Group, topology: Topology) -> None:
+    The counts of bytes, messages and seconds cover all the groups of this process.
+    """
+
+    def __init__(
+        self, handle: native.Group, topology: Topology, processes: Cluster | None = None
+    ) -> None:
+        """`processes` gives the hosts of all the job's processes. By default they share one."""
         self.handle = handle
+        self._processes = processes or Cluster((0,) * handle.size)
         self._lock = threading.Lock()
         self._planned: set[tuple[str, int]] = set()
+        self._subgroups: dict[tuple[int, ...], Group] = {}
         self.set_topology(topology)
+
+    def __repr__(self) -> str:
+        return f"<shoal.Group of the workers {self.members}>"
+
+    @property
+    def members(self) -> list[int]:
+        """The number in the job of each rank's process."""
+        return self.handle.members
+
+    @property
+    def cluster(self) -> Cluster:
+        """Which ranks share a host."""
+        numbers: dict[int, int] = {}
+        hosts = [self._processes.hosts[member] for member in self.members]
+        return Cluster(tuple(numbers.setdefault(host, len(numbers)) for host in hosts))
 
     @property
     def rank(self) -> int:
+        """This worker's place among the members, or -1 if it is not one."""
         return self.handle.rank
 
     @property
@@ -89,10 +117,46 @@ class Group:
         """This rank's time so far in waiting for other ranks."""
         return self.handle.seconds_waiting
 
+    def subgroup(self, ranks: Iterable[int]) -> "Group":
+        """The group of these ranks, in this order. It starts with this group's topology.
+
+        It involves no other worker, and asking again gives the same group.
+        """
+        chosen, members = list(map(operator.index, ranks)), self.members
+        if not chosen or len(set(chosen) & set(range(self.size))) != len(chosen):
+            raise ConfigError(
+                f"a group cannot have the ranks {chosen}: give one or more of 0 to "
+                f"{self.size - 1}, each once"
+            )
+        key = tuple(members[rank] for rank in chosen)
+        if key not in self._subgroups:
+            handle = self.handle.subgroup(next(_subgroup_ids), key)
+            self._subgroups[key] = Group(handle, self.topology, self._processes)
+        return self._subgroups[key]
+
+    def with_subgroups(self) -> Iterator["Group"]:
+        yield self
+        for subgroup in self._subgroups.values():
+            yield from subgroup.with_subgroups()
+
+    def set_members(self, members: Iterable[int]) -> None:
+        """Let later collectives, traced ones too, run among these processes of the job.
+
+        Each process that is to take part calls it first. Subgroups keep their members.
+        """
+        with self._lock:
+            self.handle.set_members(list(members))
+            self._planned = {(kind, root) for kind, root in self._planned if root < self.size}
+        self.set_topology(self.topology)
+
     def set_topology(self, topology: Topology) -> None:
         """Route later collectives, traced ones too. Every rank switches at the same point."""
-        schedules = prove_routes(topology, self.size)
-        gossip = prove_gossip(topology, self.size, schedules)
+        if self.rank < 0:
+            self.topology = topology
+            return
+        cluster = self.cluster
+        schedules = prove_routes(topology, cluster)
+        gossip = prove_gossip(topology, cluster, schedules)
         text = repr((schedules, [graph.edges for graph in gossip.graphs], bool(topology.nccl)))
         fingerprint = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
         mixes = gossip.plans(self.rank, push=False), gossip.plans(self.rank, push=True)
@@ -107,6 +171,12 @@ class Group:
 
     def plan(self, kind: str, root: int) -> None:
         """Prepare a broadcast or an all-gather, which are derived when first used."""
+        if self.rank < 0:
+            raise ConfigError(
+                f"rank {environment.rank()} called {kind} on a group that it is not in"
+            )
+        if kind == "reduce_scatter":  # which is an all-gather backwards
+            kind = "all_gather"
         if kind == "mix" and self.gossip.refusal:
             raise ConfigError(self.gossip.refusal)
         if (kind, root) in self._planned or kind not in ("broadcast", "all_gather"):
@@ -156,7 +226,9 @@ def as_world(group: Group) -> Iterator[None]:
 
 def set_topology(topology: str | Topology, **options: Any) -> None:
     """Route all later collectives by a topology plugin's name and options, or by an instance."""
-    world().set_topology(plugins.resolve("topology", topology, options))
+    chosen = plugins.resolve("topology", topology, options)
+    for group in world().with_subgroups():
+        group.set_topology(chosen)
 
 
 def _join() -> Group:

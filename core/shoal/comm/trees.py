@@ -7,8 +7,9 @@ from numbers import Integral
 
 import numpy as np
 
+from shoal import plugins
 from shoal.comm.gossip import Gossip, search
-from shoal.comm.group import set_topology
+from shoal.comm.group import world
 from shoal.comm.objects import gather_objects
 from shoal.comm.proof import name_ranks
 from shoal.comm.topology import Add, Cluster, Copy, Graphs, Rounds, Topology
@@ -36,7 +37,7 @@ def set_tree(parents: Sequence[int]) -> None:
                 f"ranks disagree on the tree: rank 0 gave {trees[0]}, but rank {rank} gave {tree}"
             )
     try:
-        set_topology("tree", parents=trees[0])
+        world().set_topology(plugins.create("topology", "tree", parents=trees[0]))
     except PluginError as error:  # the fault is the caller's
         raise ConfigError(str(error)) from None
 
