@@ -137,6 +137,7 @@ void test_collectives(Group& group, size_t length) {
   add(broadcasting, whole, copy, DType::kInt32);
   group.run(broadcasting);
   Collective gathering{Kind::kAllGather, ReduceOp::kSum, 0, 1, 0, {}};
+  gathering.size = group.size();
   add(gathering, whole, gathered, DType::kInt32);
   group.run(gathering);
   group.run({});

@@ -25,6 +25,7 @@ void test_gather(Group& group, size_t length) {
   std::vector<int32_t> own(length, group.rank()), all(kSize * length), expected;
   Collective gather = all_reduce(ReduceOp::kSum, 1);
   gather.kind = Kind::kAllGather;
+  gather.size = kSize;
   add(gather, own, DType::kInt32);
   gather.buffers[0].output = on_gpu(all.data());
   group.run(gather);
