@@ -5,13 +5,21 @@ add_library(shoal_objects OBJECT
   collectives/executor.cpp
   collectives/gpu_path.cpp
   collectives/group.cpp
+  collectives/handover.cpp
+  collectives/native_sum.cpp
   collectives/nccl.cpp
   collectives/plans.cpp
   collectives/runner.cpp
   collectives/store.cpp
   kernels/kernels.cpp
   kernels/queue.cpp
+  transport/channels.cpp
+  transport/courier.cpp
   transport/cuda_ipc.cpp
+  transport/heartbeat.cpp
+  transport/mpi.cpp
+  transport/mpi_library.cpp
+  transport/network.cpp
   transport/region.cpp
   transport/shared_file.cpp
   transport/shared_memory.cpp
@@ -82,7 +90,8 @@ endif()
 
 if(SHOAL_PYTHON)
   pybind11_add_module(_native NO_EXTRAS
-    python/arrays.cpp python/dlpack.cpp python/kernels.cpp python/module.cpp)
+    python/arrays.cpp python/dlpack.cpp python/kernels.cpp python/module.cpp
+    python/network.cpp)
   set_target_properties(_native PROPERTIES UNITY_BUILD ON)
   target_compile_definitions(_native PRIVATE SHOAL_TENSORFLOW_VERSION="${tensorflow_version}")
   target_link_libraries(_native PRIVATE shoal_core)

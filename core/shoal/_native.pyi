@@ -58,6 +58,7 @@ class Group:
         mix: list[Plan] | str,
         push: list[Plan] | str,
         nccl: str,
+        native: bool,
         /,
     ) -> None: ...
     def all_reduce(self, x: Any, out: Any, op: str, weight: float, /) -> Any: ...
@@ -73,15 +74,45 @@ class Group:
         /,
     ) -> Any: ...
 
+class Watchdog:
+    def __init__(self, seconds: float, message: str, /) -> None: ...
+    def cancel(self) -> None: ...
+
+class Network:
+    def __init__(
+        self,
+        module: str,
+        handle_bytes: int,
+        constants: Mapping[str, int],
+        region: Region,
+        rank: int,
+        hosts: Sequence[str],
+        host_timeout: float,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def create_region(size: int, timeout: float, /) -> Region: ...
+    def create_group(self, id: int, /) -> Group: ...
+    def give_up(self, reason: str, /) -> None: ...
+
 class SharedFile:
     def __init__(self, path: str, /) -> None: ...
     @property
     def path(self) -> str: ...
 
 class Store:
-    def __init__(self, id: int, file: SharedFile, group: Group, nbytes: int, /) -> None: ...
+    def __init__(
+        self,
+        id: int,
+        file: SharedFile,
+        group: Group,
+        nbytes: int,
+        network: Network | None,
+        addresses: Sequence[tuple[int, int]],
+        /,
+    ) -> None: ...
     @staticmethod
-    def create_file(size: int, nbytes: int, /) -> SharedFile: ...
+    def create_file(writers: int, size: int, nbytes: int, /) -> SharedFile: ...
 
 class Pending:
     def __init__(

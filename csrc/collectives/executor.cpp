@@ -5,17 +5,16 @@
 namespace shoal {
 namespace {
 
-constexpr size_t kMaxDepth = 4;
 constexpr size_t kGrain = 64;  // segment lengths are multiples of this many elements
 constexpr size_t kLargestValue = 16;
 
 size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
-// Why no rank can wait for ever. In one tick, every segment under way runs one stage, and a message
-// sent in one tick is read in the next. A message lives no longer than its segment, and in that
-// time its writer runs each stage at most `depth` times. With room for all those messages, a rank
-// waits only for what the others do in earlier ticks. One more covers the space lost where a ring
-// wraps.
+// Why no rank can wait for ever. In one tick, every segment under way runs at most one stage, and a
+// message sent in one tick is read `lag` ticks later. A message lives no longer than its segment,
+// and in that time its writer runs each stage at most `depth` times. With room for all those
+// messages, a rank waits only for what the others do in earlier ticks. One more covers the space
+// lost where a ring wraps.
 size_t message_room(const Limits& limits, const Plan& plan, size_t depth) {
   const size_t share = limits.staging_bytes / (depth * plan.most_messages + 1);
   return share > limits.message_overhead ? share - limits.message_overhead : 0;
@@ -41,17 +40,18 @@ void Executor::check(const Plan& plan) const {
 
 Executor::Pipeline Executor::pipeline(const Plan& plan, size_t chunk_length,
                                       size_t value_size) const {
-  const size_t stages = plan.stages.size();
   const size_t wanted = limits_.segment_bytes / value_size;
-  size_t depth = chunk_length <= wanted ? 1 : std::min(stages, kMaxDepth);
+  const size_t span = (plan.stages.size() - 1) * limits_.lag + 1;
+  size_t depth = chunk_length <= wanted ? 1 : std::min(span, limits_.depth);
   const auto fitting = [&] { return message_room(limits_, plan, depth) / value_size; };
-  while (depth > 1 && (2 * depth * plan.most_to_one_peer > limits_.messages_per_peer ||
-                       fitting() < wanted / 4)) {
+  while (depth > 1 &&
+         ((limits_.lag + 1) * depth * plan.most_to_one_peer > limits_.messages_per_peer ||
+          fitting() < wanted / 4)) {
     --depth;
   }
   size_t length = std::min(wanted, fitting());
   if (length > kGrain) length -= length % kGrain;
-  return {divide_up(stages, depth), depth, length};
+  return {span, divide_up(span, depth), depth, length};
 }
 
 void Executor::make_room(const Plan& plan, const Pass& pass, const Pipeline& pipeline,
@@ -83,19 +83,20 @@ void Executor::find_ends(const Plan& plan) {
 double Executor::run(const Plan& plan, const Pass& pass) {
   const size_t widest = pass.value_size(Form::kPartial);
   const Pipeline chosen = pipeline(plan, pass.chunk_length, widest);
-  const auto [stride, depth, length] = chosen;
+  const auto [span, stride, depth, length] = chosen;
   make_room(plan, pass, chosen, widest);
   evaluator_.divisor = plan.divisor;
   if (pass.norms) find_ends(plan);
   const size_t total = pass.extents.empty() ? 0 : pass.extents.back().end;
-  const size_t stages = plan.stages.size();
   const size_t segments = std::max<size_t>(1, divide_up(pass.chunk_length, length));
   for (size_t tick = 0, oldest = 0; oldest < segments; ++tick) {
     // Newest first: its messages are then on their way while this rank works on the older ones.
     for (size_t segment = std::min(tick / stride + 1, segments); segment-- > oldest;) {
+      const uint32_t age = tick - segment * stride, lag = limits_.lag;
+      if (age % lag != 0) continue;
       const size_t offset = segment * length;
       const size_t limit = std::min(offset + length, pass.chunk_length);
-      for (const Action& action : plan.stages[tick - segment * stride]) {
+      for (const Action& action : plan.stages[age / lag]) {
         const size_t start = action.chunk * pass.chunk_length;
         const size_t begin = std::min(start + offset, total), end = std::min(start + limit, total);
         // The first segment of the first chunk runs even when it is empty, to carry the signature
@@ -112,8 +113,9 @@ double Executor::run(const Plan& plan, const Pass& pass) {
         if (first && action.to_output) total_weight_ = weight;
       }
     }
-    if (tick - oldest * stride + 1 == stages) ++oldest;
+    if (tick - oldest * stride + 1 == span) ++oldest;
   }
+  transport_.flush();
   return total_weight_;
 }
 

@@ -23,6 +23,7 @@ class Executor {
 
  private:
   struct Pipeline {
+    size_t span;    // ticks from a segment's first stage to the end of its last
     size_t stride;  // ticks between the starts of two segments
     size_t depth;   // segments under way
     size_t segment_length;

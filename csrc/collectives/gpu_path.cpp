@@ -59,7 +59,7 @@ GpuPath::Engine GpuPath::choose(const Collective& collective, const Plan& plan,
                                 const Plan& all_reduce, const std::string& nccl, Queue& queue) {
   const Device& device = collective.device;
   const auto meet = [&](double weight) { return host_.meet(all_reduce, weight); };
-  if (!nccl.empty() && Nccl::handles(collective)) {
+  if (!nccl.empty() && Handover::handles(collective)) {
     const auto engine = [&, meet](const Collective& call) {
       return nccl_->all_reduce(call, queue, meet);
     };

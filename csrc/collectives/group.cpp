@@ -4,6 +4,7 @@
 #include <set>
 
 #include "collectives/gpu_path.h"
+#include "collectives/native_sum.h"
 #include "collectives/plans.h"
 #include "transport/view.h"
 
@@ -28,6 +29,7 @@ struct Group::Team {
         sequence(endpoint.sequences[view.key()]),
         host(view, {}),
         gpu(view, host),
+        own_sum(endpoint.transport->own_sum(view.members())),
         all_to_all(all_to_all_plan(rank(), size())) {}
 
   int rank() const { return view.rank(); }
@@ -41,6 +43,8 @@ struct Group::Team {
   uint64_t& sequence;
   Runner host;
   GpuPath gpu;
+  const Transport::OwnSum own_sum;
+  std::optional<NativeSum> native;
   Topology topology{};
   const Plan all_to_all;
 };
@@ -279,6 +283,11 @@ double Group::Team::follow(const Collective& collective, const Plan& plan, size_
     run(exchange_plan(rank(), collective.to, collective.source));
   } else if (collective.buffers.empty()) {
     return host.meet(all_reduce, collective.weight);
+  } else if (topology.native && own_sum && collective.device.is_host() &&
+             Handover::handles(collective)) {
+    if (!native) native.emplace(own_sum, size());
+    return native->all_reduce(collective,
+                              [&](double weight) { return host.meet(all_reduce, weight); });
   } else if (collective.kind == Kind::kAllReduce) {
     return run(plan);
   } else if (gossips(collective.kind)) {

@@ -34,6 +34,7 @@ struct Topology {
   std::map<size_t, Route> routes;  // by the least number of bytes that each serves; one is at 0
   Gossip mix = {}, push = {};
   std::string nccl = {};  // the library that takes sums and means on a GPU, if any does
+  bool native = false;    // MPI takes those on the host
 };
 
 class Group {

@@ -9,6 +9,8 @@
 #include "cuda/runtime.h"
 #include "python/arrays.h"
 #include "python/kernels.h"
+#include "python/network.h"
+#include "transport/network.h"
 #include "transport/shared_memory.h"
 
 namespace py = pybind11;
@@ -175,8 +177,8 @@ Gossip to_gossip(py::handle object) {
 }
 
 void set_topology(Group& group, uint64_t fingerprint, const py::dict& routes, py::handle mix,
-                  py::handle push, const std::string& nccl) {
-  Topology topology{fingerprint, {}, to_gossip(mix), to_gossip(push), nccl};
+                  py::handle push, const std::string& nccl, bool native) {
+  Topology topology{fingerprint, {}, to_gossip(mix), to_gossip(push), nccl, native};
   for (const auto& [least_bytes, plans] : routes) {
     Route& route = topology.routes[least_bytes.cast<size_t>()];
     route.all_reduce = to_plan(plans.attr("all_reduce"));
@@ -278,18 +280,22 @@ PYBIND11_MODULE(_native, module) {
       .def("all_reduce", all_reduce)
       .def("run", run);
 
+  define_network(module);
+
   py::class_<SharedFile, std::shared_ptr<SharedFile>>(module, "SharedFile")
       .def(py::init<std::string>())
       .def_property_readonly("path", &SharedFile::path);
 
   py::class_<Store, std::shared_ptr<Store>>(module, "Store")
-      .def(py::init(
-          [](uint32_t id, std::shared_ptr<SharedFile> file, const Group& group, size_t bytes) {
-            auto store = std::make_shared<Store>(std::move(file), group.rank(), group.size(), bytes,
-                                                 group.meter());
-            Store::registry().add(id, store);
-            return store;
-          }))
+      .def(py::init([](uint32_t id, std::shared_ptr<SharedFile> file, const Group& group,
+                       size_t bytes, std::shared_ptr<Network> network,
+                       std::vector<Store::Address> addresses) {
+        auto store =
+            std::make_shared<Store>(std::move(file), group.rank(), group.size(), bytes,
+                                    group.meter(), std::move(network), std::move(addresses));
+        Store::registry().add(id, store);
+        return store;
+      }))
       .def_static("create_file", Store::create_file);
 
   py::class_<Pending>(module, "Pending")

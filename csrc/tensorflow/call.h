@@ -162,7 +162,7 @@ struct Communication {
     const std::shared_ptr<Store> store = Store::registry().find(target);
     if (access == Access::kFetch) {
       *answers.number =
-          store->fetch(call, whole_number(numbers[0], "a rank"), numbers[1], numbers[2]);
+          store->fetch(call, whole_number(numbers[0], "a rank"), numbers[1], numbers[2], stop);
     } else {
       store->publish(call, whole_number(numbers[0], "a version"));
       *answers.number = numbers[0];

@@ -239,7 +239,7 @@ void test_topology() {
 void test_store() {
   constexpr int kSize = 3;
   constexpr size_t kLength = 4096, kBytes = kLength * sizeof(float);
-  const auto file = Store::create_file(kSize, kBytes);
+  const auto file = Store::create_file(kSize, kSize, kBytes);
   std::atomic<int> ready = 0;
   on_every_rank(kSize, [&](int rank) {
     const auto meter = std::make_shared<Meter>(rank);

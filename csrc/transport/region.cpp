@@ -9,7 +9,7 @@
 namespace shoal {
 namespace {
 
-constexpr uint64_t kMagic = 0x53484f414c000002;  // "SHOAL" and the version of this layout
+constexpr uint64_t kMagic = 0x53484f414c000003;  // "SHOAL" and the version of this layout
 constexpr size_t kSignatureWords = sizeof(Signature) / sizeof(uint64_t);
 enum FailureState : uint32_t { kHealthy, kBeingWritten, kFailed };
 
@@ -21,7 +21,8 @@ struct alignas(kCacheLine) Region::Header {
   Settings settings;
   std::atomic<uint32_t> failure_state;
   int exited_rank;
-  char reason[1024];
+  std::atomic<bool> doomed;
+  char reason[kReasonBytes];
 };
 
 struct Region::Member {
@@ -34,20 +35,21 @@ struct Region::Member {
 };
 
 struct Region::Layout {
-  explicit Layout(int size) {
+  explicit Layout(const Settings& settings) {
+    const int size = settings.size;
     if (size < 1 || size > kMaxSize) {
-      throw Error(concat("a host runs 1 to ", kMaxSize, " workers, not ", size));
+      throw Error(concat("a job has 1 to ", kMaxSize, " workers, not ", size));
     }
     lanes = sizeof(Header) + size * sizeof(Member);
     outboxes = round_up(lanes + sizeof(Lane) * size * size, 4096);
-    bytes = outboxes + size * kOutboxBytes;
+    bytes = outboxes + size * settings.outbox_bytes;
   }
 
   size_t lanes, outboxes, bytes;
 };
 
 Region::Region(const Settings& settings)
-    : file_(Layout(settings.size).bytes), header_(file_.at<Header>(0)) {
+    : file_(Layout(settings).bytes), header_(file_.at<Header>(0)) {
   header_->magic = kMagic;
   header_->settings = settings;
   find_parts();
@@ -55,7 +57,7 @@ Region::Region(const Settings& settings)
 
 Region::Region(const std::string& path) : file_(path), header_(file_.at<Header>(0)) {
   if (file_.bytes() < sizeof(Header) || header_->magic != kMagic ||
-      Layout(settings().size).bytes != file_.bytes()) {
+      Layout(settings()).bytes != file_.bytes()) {
     throw Error(concat(path, " is not the shared memory of this version of Shoal: ",
                        "use the same installation for the launcher and the workers"));
   }
@@ -64,7 +66,7 @@ Region::Region(const std::string& path) : file_(path), header_(file_.at<Header>(
 
 void Region::find_parts() {
   size_ = settings().size;
-  const Layout layout(size_);
+  const Layout layout(settings());
   members_ = file_.at<Member>(sizeof(Header));
   lanes_ = file_.at<Lane>(layout.lanes);
   outboxes_ = file_.at<std::byte>(layout.outboxes);
@@ -117,6 +119,20 @@ void Region::set_wait(int rank, const Wait& wait) { members_[rank].wait = wait; 
 
 Wait Region::wait_of(int rank) const { return members_[rank].wait; }
 
+// The signature is read last, so it is no older than the wait or the exit.
+Region::Status Region::status(int rank) const {
+  const bool exited = has_exited(rank);
+  const Wait wait = wait_of(rank);
+  return {announced(rank), wait, exited};
+}
+
+void Region::set_status(int rank, const Status& status) {
+  if (!status.announced) return;
+  announce(rank, *status.announced);
+  set_wait(rank, status.wait);
+  members_[rank].exited = status.exited;
+}
+
 void Region::fail(const Failure& failure) {
   uint32_t state = kHealthy;
   if (!header_->failure_state.compare_exchange_strong(state, kBeingWritten)) return;
@@ -130,6 +146,13 @@ std::optional<Region::Failure> Region::failure() const {
   if (header_->failure_state != kFailed) return std::nullopt;
   return Failure{header_->reason, header_->exited_rank};
 }
+
+void Region::doom(const std::string& reason) {
+  fail({reason, -1});
+  header_->doomed = true;
+}
+
+bool Region::is_doomed() const { return header_->doomed; }
 
 void Region::prepare_to_sleep(int rank) { members_[rank].asleep = 1; }
 

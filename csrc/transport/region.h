@@ -16,12 +16,13 @@ class Region {
   static constexpr int kMaxSize = 1024;
   static constexpr size_t kOutboxBytes = 2 << 20;
   static constexpr size_t kLaneDepth = 128;
-  static_assert(kMaxSize * kOutboxBytes <= UINT32_MAX);
+  static constexpr size_t kReasonBytes = 1024;
 
   struct Settings {
     int size;
-    int cores;       // that the workers share
-    double timeout;  // seconds that a rank waits for another
+    int cores;                           // that the workers share
+    double timeout;                      // seconds that a rank waits for another
+    size_t outbox_bytes = kOutboxBytes;  // a power of two
   };
 
   struct Failure {
@@ -29,12 +30,20 @@ class Region {
     int exited_rank;  // whose exit caused it, or -1
   };
 
+  // All that other ranks can see of one.
+  struct Status {
+    std::optional<Signature> announced;
+    Wait wait;
+    bool exited;
+  };
+
   // The messages from one rank to another.
   struct Lane {
-    // Message k, counted from 1, is at k % kLaneDepth: k in the upper half, and its offset from
-    // the first outbox in the lower.
+    // Message k, counted from 1, is at k % kLaneDepth: k in the upper half, and the cache lines
+    // between it and the first outbox in the lower.
     alignas(kCacheLine) std::atomic<uint64_t> entries[kLaneDepth];
     alignas(kCacheLine) std::atomic<uint64_t> released;
+    std::atomic<uint64_t> sent;  // counted only between hosts, where the entries are not used
   };
 
   explicit Region(const Settings& settings);
@@ -58,9 +67,16 @@ class Region {
   void set_wait(int rank, const Wait& wait);
   Wait wait_of(int rank) const;
 
+  // For the ranks of other hosts, whose status is copied from their own region.
+  Status status(int rank) const;
+  void set_status(int rank, const Status& status);
+
   // The first failure stands.
   void fail(const Failure& failure);
   std::optional<Failure> failure() const;
+  // A failure that also ends the workers' processes, where no launcher can be relied on for that.
+  void doom(const std::string& reason);
+  bool is_doomed() const;
 
   // A sleeper calls prepare_to_sleep(), looks at its condition once more, and then calls sleep() or
   // stay_awake(). A waker changes the condition and then calls wake(). With sequentially consistent

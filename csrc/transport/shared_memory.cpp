@@ -17,10 +17,8 @@ using Seconds = std::chrono::duration<double>;
 // microseconds, so the second phase covers the usual skew between the workers of a training step.
 constexpr std::chrono::microseconds kSpin{20};
 constexpr std::chrono::microseconds kYield{1000};
-constexpr double kNapSeconds = 0.05;
 constexpr double kReportSeconds = 60;
 
-constexpr size_t kRingBytes = Region::kOutboxBytes;
 // Long enough to hide the cost of a message, and short enough to stay in a core's own cache.
 constexpr size_t kSegmentBytes = 256 << 10;
 
@@ -52,13 +50,14 @@ struct alignas(kCacheLine) SharedMemory::Envelope {
 SharedMemory::SharedMemory(std::shared_ptr<Region> region, int rank)
     : region_(std::move(region)),
       rank_(rank),
+      ring_bytes_(region_->settings().outbox_bytes),
       crowded_(size() > region_->settings().cores),
       peers_(size()) {
   region_->join(rank);
 }
 
 Limits SharedMemory::limits() const {
-  return {kRingBytes, sizeof(Envelope) + kCacheLine, Region::kLaneDepth, kSegmentBytes};
+  return {ring_bytes_, sizeof(Envelope) + kCacheLine, Region::kLaneDepth, kSegmentBytes};
 }
 
 Traffic SharedMemory::sent() const {
@@ -74,15 +73,12 @@ void SharedMemory::begin(const Signature& signature, const Cancelled& cancelled)
 
 std::byte* SharedMemory::reserve(const std::vector<int>&, size_t bytes) {
   const size_t length = sizeof(Envelope) + round_up(bytes, kCacheLine);
-  const size_t room = kRingBytes - next_position_ % kRingBytes;
+  const size_t room = ring_bytes_ - (next_position_ & (ring_bytes_ - 1));
   const uint64_t position = next_position_ + (length > room ? room : 0);
   next_position_ = position + length;
-  while (!in_use_.empty() && in_use_.front() + kRingBytes < next_position_) {
+  while (!in_use_.empty() && in_use_.front() + ring_bytes_ < next_position_) {
     const Envelope& oldest = envelope(offset_of(in_use_.front()));
-    // A message of another group has no place in this one's sequence.
-    const bool here = oldest.signature.group == signature_.group;
-    await(kNobody, here ? oldest.signature.sequence : UINT64_MAX,
-          [&] { return oldest.readers == 0; });
+    await(kNobody, sequence_here(oldest.signature), [&] { return oldest.readers == 0; });
     in_use_.pop_front();
   }
   in_use_.push_back(position);
@@ -104,9 +100,7 @@ Message SharedMemory::receive(int peer) {
   await(peer, signature_.sequence,
         [&] { return (entry = slot) >> 32 == static_cast<uint32_t>(number); });
   Envelope& message = envelope(peers_[peer].current = static_cast<uint32_t>(entry));
-  if (message.signature != signature_) {
-    fail(describe_mismatch(rank_, signature_, peer, message.signature));
-  }
+  check_signature(peer, message.signature);
   return {reinterpret_cast<std::byte*>(&message + 1), message.weight, message.exclusive};
 }
 
@@ -114,7 +108,7 @@ void SharedMemory::release(int peer) {
   const uint32_t offset = peers_[peer].current;
   const bool last = --envelope(offset).readers == 0;
   advance(peer);
-  if (last) region_->wake(offset / Region::kOutboxBytes);
+  if (last) region_->wake(offset / static_cast<uint32_t>(ring_bytes_ / kCacheLine));
 }
 
 void SharedMemory::forward(int peer, const std::vector<int>& peers, size_t bytes, double weight) {
@@ -135,11 +129,11 @@ std::unique_ptr<Transport> SharedMemory::for_gpu(const Device& device) {
 }
 
 SharedMemory::Envelope& SharedMemory::envelope(uint32_t offset) const {
-  return *reinterpret_cast<Envelope*>(region_->outboxes() + offset);
+  return *reinterpret_cast<Envelope*>(region_->outboxes() + offset * kCacheLine);
 }
 
 uint32_t SharedMemory::offset_of(uint64_t position) const {
-  return rank_ * Region::kOutboxBytes + position % kRingBytes;
+  return (rank_ * ring_bytes_ + (position & (ring_bytes_ - 1))) / kCacheLine;
 }
 
 void SharedMemory::post(uint32_t offset, const std::vector<int>& peers, size_t bytes) {
@@ -153,8 +147,12 @@ void SharedMemory::post(uint32_t offset, const std::vector<int>& peers, size_t b
     }
     lane.entries[number % Region::kLaneDepth] = number << 32 | offset;
     region_->wake(peer);
-    add(peers_[peer].bytes_sent, bytes);
   }
+  count_sent(peers, bytes);
+}
+
+void SharedMemory::count_sent(const std::vector<int>& peers, size_t bytes) {
+  for (int peer : peers) add(peers_[peer].bytes_sent, bytes);
   add(bytes_sent_, bytes * peers.size());
   add(messages_sent_, peers.size());
 }
@@ -162,6 +160,24 @@ void SharedMemory::post(uint32_t offset, const std::vector<int>& peers, size_t b
 void SharedMemory::advance(int peer) {
   region_->lane(peer, rank_).released = ++peers_[peer].received;
   region_->wake(peer);
+}
+
+void SharedMemory::check_signature(int peer, const Signature& theirs) {
+  if (theirs != signature_) fail(describe_mismatch(rank_, signature_, peer, theirs));
+}
+
+// A collective of another group has no place in this one's sequence.
+uint64_t SharedMemory::sequence_here(const Signature& signature) const {
+  return signature.group == signature_.group ? signature.sequence : UINT64_MAX;
+}
+
+void SharedMemory::await_peer(int peer, const Signature& during,
+                              const std::function<bool()>& ready) {
+  await(peer, sequence_here(during), ready);
+}
+
+void SharedMemory::await_surely(const std::function<bool()>& ready) {
+  await(kNobody, UINT64_MAX, ready);
 }
 
 // `peer` is the rank that can make `ready` true, if that is known, and it does so by the end of
@@ -194,6 +210,7 @@ void SharedMemory::await_slowly(int peer, uint64_t sequence, const Ready& ready,
   while (Clock::now() - start < kYield) {
     sched_yield();
     if (ready()) return;
+    progress();
   }
   Wait wait = {++long_waits_, static_cast<uint16_t>(peer), 0};
   for (double waited = 0, next_report = kReportSeconds;;) {
@@ -223,13 +240,18 @@ void SharedMemory::await_slowly(int peer, uint64_t sequence, const Ready& ready,
       std::fprintf(stderr, "shoal: %s\n", describe_stall(peer, waited).c_str());
       next_report *= 2;
     }
-    region_->prepare_to_sleep(rank_);
-    if (ready()) return region_->stay_awake(rank_);
     const Clock::time_point before = Clock::now();
-    region_->sleep(rank_, kNapSeconds);
+    doze(ready, start);
+    if (ready()) return;
     // Capped, so that the time a whole job spends suspended does not count as a peer's silence.
-    waited += std::min(Seconds(Clock::now() - before).count(), 2 * kNapSeconds);
+    waited += std::min(Seconds(Clock::now() - before).count(), Seconds(2 * kNap).count());
   }
+}
+
+void SharedMemory::doze(const std::function<bool()>& ready, Clock::time_point) {
+  region_->prepare_to_sleep(rank_);
+  if (ready()) return region_->stay_awake(rank_);
+  region_->sleep(rank_, Seconds(kNap).count());
 }
 
 // Where only neighbours talk, a rank that disagrees can finish without hearing from this one.

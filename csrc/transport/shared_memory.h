@@ -11,7 +11,7 @@
 
 namespace shoal {
 
-class SharedMemory final : public Transport {
+class SharedMemory : public Transport {
  public:
   SharedMemory(std::shared_ptr<Region> region, int rank);
 
@@ -31,6 +31,24 @@ class SharedMemory final : public Transport {
 
   const std::byte* outboxes() const { return region_->outboxes(); }
 
+ protected:
+  // Between the checks of a long wait.
+  static constexpr std::chrono::milliseconds kNap{50};
+
+  // For a transport that reaches some ranks in another way. A wait calls progress() between its
+  // first polls, and then doze(), which returns after kNap or when `ready` may have become true.
+  virtual void progress() {}
+  virtual void doze(const std::function<bool()>& ready, Clock::time_point start);
+
+  // Waits for what `peer` does by the end of the collective `during`.
+  void await_peer(int peer, const Signature& during, const std::function<bool()>& ready);
+  // Waits for what will come whatever the other ranks do.
+  void await_surely(const std::function<bool()>& ready);
+  void check_signature(int peer, const Signature& theirs);
+  void count_sent(const std::vector<int>& peers, size_t bytes);
+  Region& region() const { return *region_; }
+  const Signature& signature() const { return signature_; }
+
  private:
   struct Peer {
     uint64_t sent = 0;
@@ -42,10 +60,12 @@ class SharedMemory final : public Transport {
 
   struct Envelope;
 
+  // Offsets count cache lines from the first outbox.
   Envelope& envelope(uint32_t offset) const;
   uint32_t offset_of(uint64_t position) const;
   void post(uint32_t offset, const std::vector<int>& peers, size_t bytes);
   void advance(int peer);
+  uint64_t sequence_here(const Signature& signature) const;
   template <class Ready>
   void await(int peer, uint64_t sequence, const Ready& ready);
   template <class Ready>
@@ -61,6 +81,7 @@ class SharedMemory final : public Transport {
 
   const std::shared_ptr<Region> region_;
   const int rank_;
+  const size_t ring_bytes_;
   const bool crowded_;  // more workers than cores
   std::vector<Peer> peers_;
   // Positions count bytes since the start; modulo the ring's length, they are places in the outbox.

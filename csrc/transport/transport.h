@@ -29,6 +29,7 @@ struct Limits {
   size_t messages_per_peer;  // unreleased messages
   size_t segment_bytes;      // the message size that moves data fastest
   size_t depth = 4;          // segments to keep under way
+  size_t lag = 1;            // stages' worth of other work between sending a message and needing it
 };
 
 struct Traffic {
@@ -45,6 +46,9 @@ struct Traffic {
 // group has failed.
 class Transport {
  public:
+  // Adds up float32 or float64 values over some ranks, who all call it.
+  using OwnSum = std::function<void(void* data, size_t count, DType type)>;
+
   virtual ~Transport() = default;
 
   virtual int rank() const = 0;
@@ -77,6 +81,9 @@ class Transport {
   // Returns a transport between the same ranks whose messages are on their GPUs, and which shares
   // this one's collectives and counts. Every rank calls it at the same point of a collective.
   virtual std::unique_ptr<Transport> for_gpu(const Device& device) = 0;
+
+  // The all-reduce of the library that this transport runs on, if it has one.
+  virtual OwnSum own_sum(const std::vector<int>& /*members*/) { return {}; }
 };
 
 // Every rank's value, in rank order. All ranks call it at the same point of a collective.

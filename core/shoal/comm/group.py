@@ -5,11 +5,13 @@ import itertools
 import operator
 import os
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from shoal import environment, plugins
+from shoal.comm import mpi
 from shoal.comm.gossip import Gossip, links_of
 from shoal.comm.lowering import Plans, lower
 from shoal.comm.proof import prove
@@ -154,17 +156,26 @@ class Group:
         if self.rank < 0:
             self.topology = topology
             return
+        if topology.native and self.rank == 0 and not mpi.membership():
+            warnings.warn("this job does not use MPI, so Shoal does the sums itself", stacklevel=2)
         cluster = self.cluster
         schedules = prove_routes(topology, cluster)
         gossip = prove_gossip(topology, cluster, schedules)
-        text = repr((schedules, [graph.edges for graph in gossip.graphs], bool(topology.nccl)))
+        text = repr(
+            (
+                schedules,
+                [graph.edges for graph in gossip.graphs],
+                bool(topology.nccl),
+                topology.native,
+            )
+        )
         fingerprint = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
         mixes = gossip.plans(self.rank, push=False), gossip.plans(self.rank, push=True)
         with self._lock:
             plans = {least: Plans(lower(s, self.rank)) for least, s in schedules.items()}
             for kind, root in self._planned:
                 self._add_plans(plans, schedules, kind, root)
-            self.handle.set_topology(fingerprint, plans, *mixes, topology.nccl)
+            self.handle.set_topology(fingerprint, plans, *mixes, topology.nccl, topology.native)
             self._fingerprint, self._mixes = fingerprint, mixes
             self._schedules, self._plans = schedules, plans
             self.topology, self.gossip = topology, gossip
@@ -186,7 +197,11 @@ class Group:
         with self._lock:
             self._add_plans(self._plans, self._schedules, kind, root)
             self.handle.set_topology(
-                self._fingerprint, self._plans, *self._mixes, self.topology.nccl
+                self._fingerprint,
+                self._plans,
+                *self._mixes,
+                self.topology.nccl,
+                self.topology.native,
             )
             self._planned.add((kind, root))
 
@@ -233,6 +248,9 @@ def set_topology(topology: str | Topology, **options: Any) -> None:
 
 def _join() -> Group:
     topology = plugins.create("topology", os.environ.get(environment.TOPOLOGY, "auto"))
+    if environment.uses_mpi():
+        network, cluster, _ = mpi.join()
+        return Group(network.create_group(0), topology, cluster)
     if path := os.environ.get(environment.REGION):
         region = native.Region.open(path)
     else:

@@ -3,8 +3,10 @@
 import itertools
 from collections.abc import Iterable
 
+from shoal.comm import mpi
 from shoal.comm.group import Group
 from shoal.comm.objects import gather_objects
+from shoal.errors import CollectiveError
 from shoal.native import native
 
 _ids = itertools.count()
@@ -18,8 +20,21 @@ class Store:
         self.group = group
         self.id = next(_ids)
         nbytes = sum(length + -length % native.cache_line for length in lengths)
-        file = native.Store.create_file(group.size, nbytes) if group.rank == 0 else None
-        path = gather_objects(file and file.path, group)[0]
-        file = file or native.SharedFile(path)
-        self._handle = native.Store(self.id, file, group.handle, nbytes)
-        group.handle.all_reduce([], None, "sum", 1.0)  # the path dies with rank 0
+        network, hosts = None, [0] * group.size
+        if membership := mpi.membership():
+            network = membership.network
+            hosts = [membership.cluster.hosts[member] for member in group.members]
+        host = hosts[group.rank]
+        maker = hosts.index(host)
+        file = None
+        if group.rank == maker:
+            file = native.Store.create_file(hosts.count(host), group.size, nbytes)
+        ids, sizes, paths = zip(
+            *gather_objects([self.id, nbytes, file and file.path], group), strict=True
+        )
+        if other := next((rank for rank, size in enumerate(sizes) if size != sizes[0]), None):
+            raise CollectiveError(f"rank {other} and rank 0 publish models of different sizes")
+        file = file or native.SharedFile(paths[maker])
+        addresses = list(zip(group.members, ids, strict=True))
+        self._handle = native.Store(self.id, file, group.handle, nbytes, network, addresses)
+        group.handle.all_reduce([], None, "sum", 1.0)  # a path dies with its maker

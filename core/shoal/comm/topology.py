@@ -65,6 +65,7 @@ class Topology(ABC):
     """
 
     nccl: str = ""  # a libnccl that takes over the sums and means of floating-point GPU arrays
+    native: bool = False  # MPI's own all-reduce takes over those of the host's arrays
 
     @abstractmethod
     def rounds(self, cluster: Cluster) -> Rounds:
