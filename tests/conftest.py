@@ -1,5 +1,6 @@
 import contextlib
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -16,6 +17,8 @@ for name in [name for name in os.environ if name.startswith(("WANDB_", "SHOAL_")
         del os.environ[name]
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_BASE_URL"] = "http://127.0.0.1:9"
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["SHOAL_CACHE"] = _CACHE.name
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")

@@ -14,7 +14,12 @@ from support.commands import ROOT, SHOAL, succeed, write
 
 TUTORIAL = (ROOT / "docs/tutorial.md").read_text()
 PACKAGE = ROOT / "examples/plugin_package"
-EXAMPLES = {"optimizer": "majority_vote", "topology": "chain", "dataset": "spirals", "model": "mlp"}
+EXAMPLES = {
+    "optimizer": "majority_vote",
+    "topology": "chain",
+    "dataset": "spirals",
+    "model": "dense",
+}
 
 
 def blocks(language):

@@ -22,6 +22,7 @@ from shoal.comm.kernels import blend, cast, dot, squared_norm
 from shoal.comm.timeline import span, timeline
 from shoal.comm.topology import Add, Cluster, Copy, Graphs, Rounds, Topology
 from shoal.comm.trees import GraphTopology, set_tree, tree_rounds
+from shoal.data.cache import Conversion, Converted, cached
 from shoal.data.dataset import Array, Dataset, Split
 from shoal.data.download import download
 from shoal.environment import local_rank, local_size, rank, size
@@ -61,6 +62,8 @@ __all__ = [
     "Cluster",
     "CollectiveError",
     "ConfigError",
+    "Conversion",
+    "Converted",
     "Copy",
     "DataError",
     "Dataset",
@@ -90,6 +93,7 @@ __all__ = [
     "blend",
     "broadcast",
     "broadcast_variables",
+    "cached",
     "cast",
     "create",
     "distribute",

@@ -1,14 +1,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 import shoal
 
-from . import _idx
+from . import _idx, _stored
+
+_FILES = [f"{s}-{kind}-ubyte" for s in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
 
 
-class MNIST(shoal.Dataset):
+class MNIST(_stored.Stored):
     """60,000 training and 10,000 test digits, by LeCun, Cortes and Burges (CC BY-SA 3.0).
 
     `path` is a folder with the four IDX files, gzipped or not. Without it they are downloaded once.
@@ -30,33 +30,29 @@ class MNIST(shoal.Dataset):
 
     def __init__(self, path: Path | None = None) -> None:
         self.folder = None if path is None else Path(path).expanduser()
-        self.splits = {"train": self._load("train"), "test": self._load("t10k")}
+        files = [self._file(name) for name in _FILES]
+        options = {"classes": self.classes}
+        self.use(shoal.cached(self.cache, files, lambda out: self._convert(out, files), options))
 
-    def length(self, split: shoal.Split) -> int:
-        return len(self.splits[split][1])
-
-    def examples(self, split: shoal.Split, indices: shoal.Array) -> tuple[shoal.Array, shoal.Array]:
-        images, labels = self.splits[split]
-        return images[indices, ..., None] / np.float32(255), labels[indices]
-
-    def _load(self, prefix: str) -> tuple[shoal.Array, shoal.Array]:
-        image_file = self._file(f"{prefix}-images-idx3-ubyte")
-        label_file = self._file(f"{prefix}-labels-idx1-ubyte")
-        images, labels = _idx.read(image_file, 3), _idx.read(label_file, 1)
-        if len(images) != len(labels):
-            raise shoal.DataError(
-                f"{image_file} has {len(images)} images, but {label_file} has {len(labels)} labels."
-            )
-        if labels.max(initial=0) >= self.classes:
-            raise shoal.DataError(
-                f"{label_file} has the label {labels.max()}, but they are 0 to {self.classes - 1}."
-            )
-        return images, labels
+    def _convert(self, out: shoal.Conversion, files: list[Path]) -> None:
+        for image_file, label_file in (files[:2], files[2:]):
+            images, labels = _idx.read(image_file, 3), _idx.read(label_file, 1)
+            if len(images) != len(labels):
+                raise shoal.DataError(
+                    f"{image_file} has {len(images)} images, but {label_file} has {len(labels)} "
+                    "labels."
+                )
+            if labels.max(initial=0) >= self.classes:
+                raise shoal.DataError(
+                    f"{label_file} has the label {labels.max()}, but they are 0 to "
+                    f"{self.classes - 1}."
+                )
+            out.append("inputs", images[..., None])
+            out.append("labels", labels)
+        _stored.split_at(out, len(out.read("labels")) - len(labels))
+        out.notes["classes"] = self.classes
 
     def _file(self, name: str) -> Path:
         if self.folder is not None:
             return _idx.find(self.folder, name)
-        try:
-            return shoal.download(f"{self.url}{name}.gz", self.sha256[name], self.cache)
-        except shoal.DataError as error:
-            raise shoal.DataError(f"{error} If you have the files, set dataset.path.") from error
+        return _stored.download(f"{self.url}{name}.gz", self.sha256[name], self.cache)

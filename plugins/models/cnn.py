@@ -4,6 +4,8 @@ from pydantic import PositiveInt
 
 import shoal
 
+from . import _pictures
+
 
 class CNN(shoal.Model):
     """One convolution, pooling and one hidden layer."""
@@ -18,4 +20,4 @@ class CNN(shoal.Model):
             layers.Dense(self.units, activation="relu"),
             layers.Dense(classes),
         ]
-        return keras.Sequential([keras.Input(input_shape), *features, *head])
+        return keras.Sequential([*_pictures.entry("cnn", input_shape, 4), *features, *head])

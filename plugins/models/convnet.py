@@ -3,12 +3,14 @@ from keras import layers
 
 import shoal
 
+from . import _pictures
+
 
 class ConvNet(shoal.Model):
     """Two convolutions, pooling and one hidden layer, with dropout."""
 
     def build(self, input_shape: tuple[int, ...], classes: int) -> keras.Model:
-        model = keras.Sequential([keras.Input(input_shape)])
+        model = keras.Sequential(_pictures.entry("convnet", input_shape, 6))
         for filters in (32, 64):
             model.add(layers.Conv2D(filters, 3, activation="relu"))
         model.add(layers.MaxPooling2D())

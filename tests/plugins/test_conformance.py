@@ -3,12 +3,11 @@
 import pytest
 
 from shoal import plugins
+from support import samples
 from support.checking import assert_passes
-from support.commands import ROOT
 
-SAMPLE = str(ROOT / "plugins/datasets/data/mnist_sample")
 # By option. Short periods and warm-ups make for short runs.
-NEEDED = {"change_step": 5, "path": SAMPLE}
+NEEDED = {"change_step": 5}
 SHORT = {"period": 3, "warmup": 4}
 
 
@@ -45,5 +44,6 @@ def test_a_topology_conforms(workers, name):
 @pytest.mark.parametrize(
     ("kind", "name"), [(kind, n) for kind in ("dataset", "model") for n in plugins.names(kind)]
 )
-def test_a_dataset_or_a_model_conforms(kind, name):
-    assert_passes(None, kind, name, options(kind, name, NEEDED))
+def test_a_dataset_or_a_model_conforms(tmp_path, kind, name):
+    small = options(kind, name, {"blocks": 1, "depth": 1})
+    assert_passes(None, kind, name, samples.options(name, tmp_path) if kind == "dataset" else small)

@@ -3,13 +3,18 @@ import gzip
 import hashlib
 import http.server
 import shutil
+import tarfile
 import threading
 
 import numpy as np
 import pytest
 
 import shoal
+from shoal import plugins
+from shoal.train import sharding
+from support import samples
 from support.commands import ROOT
+from support.samples import contents, everything
 
 SAMPLE = ROOT / "plugins/datasets/data/mnist_sample"
 IMAGES = "train-images-idx3-ubyte"
@@ -20,9 +25,24 @@ def folder(tmp_path):
     return shutil.copytree(SAMPLE, tmp_path / "my data")
 
 
-def contents(dataset):
-    splits = [dataset.examples(s, np.arange(dataset.length(s))) for s in ("train", "test")]
-    return [array.tobytes() for split in splits for array in split]
+@pytest.mark.parametrize("name", plugins.names("dataset"))
+def test_shards_are_disjoint_and_cover_everything_in_a_new_order(tmp_path, name):
+    dataset = shoal.create("dataset", name, **samples.options(name, tmp_path))
+    known = {row.tobytes(): i for i, row in enumerate(everything(dataset, "train")[0])}
+    assert len(known) == dataset.length("train") == (5000 if name == "mnist_sample" else 101)
+
+    def read(epoch, rank):
+        shard = sharding.shard(sharding.epoch_order(len(known), 0, epoch), 12, rank, 3)
+        batches = sharding.read(dataset, "train", shard)
+        return [known[row.tobytes()] for inputs, _ in batches for row in inputs]
+
+    first, second = ([i for rank in range(3) for i in read(epoch, rank)] for epoch in range(2))
+    assert sorted(first) == sorted(second) == list(range(len(known))) and first != second
+
+
+def test_the_labels_of_any_dataset_can_be_read_alone():
+    dataset = shoal.create("dataset", "mnist_sample")
+    assert np.array_equal(shoal.Dataset.read_labels(dataset, "test"), dataset.read_labels("test"))
 
 
 def test_the_sample_is_the_start_of_mnist():
@@ -123,3 +143,33 @@ def test_a_wrong_download_is_not_kept(mirrored, folder, tmp_path):
     (folder / f"{IMAGES}.gz").unlink()
     with pytest.raises(shoal.DataError, match=r"HTTP 404.*set dataset\.path"):
         mnist()
+
+
+def test_cifar10_is_downloaded_once_or_read_from_a_folder(mirrored, folder, monkeypatch):
+    from shoal_plugins.datasets.cifar10 import CIFAR10
+
+    mnist, requests = mirrored
+    images, labels = samples.pictures(20, (32, 32, 3), classes=10)
+    archive = samples.write_cifar(folder, images, labels, tests=3)
+    monkeypatch.setattr(CIFAR10, "url", mnist.url + archive.name)
+    with pytest.raises(shoal.DataError, match="wrong checksum"):
+        CIFAR10()
+    monkeypatch.setattr(CIFAR10, "sha256", hashlib.sha256(archive.read_bytes()).hexdigest())
+    dataset = CIFAR10()
+    for split, part in (("train", slice(17)), ("test", slice(17, None))):
+        np.testing.assert_allclose(everything(dataset, split)[0], images[part] / 255, rtol=1e-6)
+        assert dataset.read_labels(split).tolist() == labels[part].tolist()
+    assert contents(CIFAR10()) == contents(CIFAR10(folder)) == contents(dataset)
+    assert len(requests) == 2
+
+    with tarfile.open(archive) as packed:
+        packed.extractall(folder, filter="data")
+    assert contents(CIFAR10(folder)) == contents(dataset)
+    (folder / "cifar-10-batches-bin/test_batch.bin").write_bytes(bytes(3000))
+    with pytest.raises(shoal.DataError, match=r"test_batch\.bin does not hold .* whole records"):
+        CIFAR10(folder)
+    archive.write_bytes(archive.read_bytes()[:-5000])
+    with pytest.raises(shoal.DataError, match="not a whole tar archive"):
+        CIFAR10(archive)
+    with pytest.raises(shoal.DataError, match="not the pickles of its Python version"):
+        CIFAR10(SAMPLE)

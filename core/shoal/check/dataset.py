@@ -7,22 +7,21 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from shoal.check.suite import Suite, once, require
-from shoal.data.dataset import Array, Dataset, Split
+from shoal.data.dataset import SPLITS, Array, Dataset, Split
 from shoal.train import sharding
 
-_SPLITS: tuple[Split, ...] = ("train", "test")
 _MOST = 10_000  # examples to read of each split
 _BATCH = 100
 
 
 class DatasetSuite(Suite):
-    properties = ("sizes", "examples", "order", "threads", "repeatable")
+    properties = ("sizes", "examples", "order", "labels", "threads", "repeatable")
 
     @once
     def dataset(self) -> Dataset:
         dataset: Dataset = self.subject.create()
         name = self._name(dataset)
-        sizes = {f"length('{split}')": dataset.length(split) for split in _SPLITS}
+        sizes = {f"length('{split}')": dataset.length(split) for split in SPLITS}
         for what, size in {"classes": getattr(dataset, "classes", None), **sizes}.items():
             require(
                 isinstance(size, numbers.Integral) and int(size) > 0,
@@ -32,13 +31,13 @@ class DatasetSuite(Suite):
 
     def sizes(self) -> str:
         dataset = self.dataset()
-        train, test = map(dataset.length, _SPLITS)
+        train, test = map(dataset.length, SPLITS)
         return f"{train:,} training and {test:,} test examples in {dataset.classes} classes"
 
     def examples(self) -> str:
         dataset, read = self.dataset(), 0
         first, _ = self.first_example()
-        for split in _SPLITS:
+        for split in SPLITS:
             indices = self._spread(split, _MOST)
             for batch in sharding.shard(indices, _BATCH, rank=0, size=1):
                 inputs, _ = sharding.examples(dataset, split, batch)
@@ -56,7 +55,7 @@ class DatasetSuite(Suite):
     def order(self) -> str:
         dataset = self.dataset()
         self.first_example()
-        for split in _SPLITS:
+        for split in SPLITS:
             indices = self._spread(split, 8)[::-1]
             batch = sharding.examples(dataset, split, indices)
             kept = [array.copy() for array in batch]
@@ -76,6 +75,26 @@ class DatasetSuite(Suite):
                 )
         return "an example depends only on its index"
 
+    def labels(self) -> str:
+        dataset = self.dataset()
+        self.first_example()
+        require(
+            len(dataset.class_names) in (0, dataset.classes),
+            f"{self._name(dataset)} has {dataset.classes} classes, but "
+            f"{len(dataset.class_names)} class_names.",
+        )
+        if type(dataset).read_labels is Dataset.read_labels:
+            return "read_labels takes them from the examples"
+        for split in SPLITS:
+            labels, indices = np.asarray(dataset.read_labels(split)), self._spread(split, _BATCH)
+            require(
+                len(labels) == dataset.length(split)
+                and np.array_equal(labels[indices], sharding.examples(dataset, split, indices)[1]),
+                f"{self._name(dataset)}.read_labels('{split}') differs from the labels that "
+                "examples gives.",
+            )
+        return "read_labels agrees with the examples"
+
     def threads(self) -> str:
         dataset, first = self.dataset(), self.first_example()
         with ThreadPoolExecutor(1) as reader:
@@ -86,7 +105,7 @@ class DatasetSuite(Suite):
     def repeatable(self) -> str:
         one, other = self.dataset(), self.subject.create()
         self.first_example()
-        for split in _SPLITS:
+        for split in SPLITS:
             indices = self._spread(split, _BATCH)
             require(
                 one.length(split) == other.length(split)

@@ -9,18 +9,22 @@ import numpy as np
 import tensorflow as tf
 
 from shoal.check.seeding import seeded
-from shoal.check.suite import Failed, Suite, once, require
+from shoal.check.suite import Failed, NotApplicable, Suite, once, require
 from shoal.data.dataset import Array
 from shoal.train import sharding
 
 _BATCH = 5
+_TOKENS = 20
 
 
 class ModelSuite(Suite):
-    properties = ("builds", "logits", "gradients", "seeds", "saves")
+    properties = ("builds", "logits", "causal", "gradients", "seeds", "saves")
 
     @once
     def data(self) -> tuple[Array, Array, int]:
+        if self.subject.create().language and "dataset" not in self.subject.companions:
+            tokens = np.random.default_rng(0).integers(_TOKENS, size=(_BATCH, 13), dtype=np.int32)
+            return tokens[:, :-1], tokens[:, 1:], _TOKENS
         dataset = self.subject.companion("dataset", "mnist_sample")
         indices = np.arange(_BATCH) % dataset.length("train")
         return *sharding.examples(dataset, "train", indices), dataset.classes
@@ -39,16 +43,29 @@ class ModelSuite(Suite):
         outputs = np.asarray(self.model()(inputs), np.float64)
         require(np.isfinite(outputs).all(), f"{self._name} gives NaN or infinity.")
         require(
-            outputs.min() < 0 or not np.allclose(outputs.sum(axis=1), 1, atol=1e-3),
+            outputs.min() < 0 or not np.allclose(outputs.sum(axis=-1), 1, atol=1e-3),
             f"{self._name} gives probabilities, and the loss takes logits. Drop the last softmax.",
         )
         self._build(classes + 1)
         return "one for each class, whatever the number of examples and classes"
 
+    def causal(self) -> str:
+        inputs, _, classes = self.data()
+        if not self.subject.create().language:
+            raise NotApplicable("it is not a language model")
+        half, changed = (inputs.shape[1] + 1) // 2, inputs.copy()
+        changed[:, half:] = (changed[:, half:] + 1) % classes
+        before, after = (np.asarray(self.model()(x))[:, :half] for x in (inputs, changed))
+        require(
+            np.allclose(before, after, atol=1e-5),
+            f"{self._name} looks at later tokens, which are its labels. Mask them.",
+        )
+        return "no position sees the tokens after it"
+
     def gradients(self) -> str:
         inputs, labels, _ = self.data()
         model = self.model()
-        weights = model.trainable_weights
+        weights, known = model.trainable_weights, labels.clip(0)
         require(weights, f"{self._name} has no trainable weights.")
 
         @tf.function(
@@ -58,7 +75,7 @@ class ModelSuite(Suite):
         def differentiate(batch: Any) -> Any:
             with tf.GradientTape() as tape:
                 logits = tf.cast(model(batch, training=True), tf.float32)
-                loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+                loss = tf.nn.sparse_softmax_cross_entropy_with_logits(known, logits)
                 loss = sum(model.losses, tf.reduce_mean(loss))
             return tape.gradient(loss, weights)
 
@@ -99,7 +116,7 @@ class ModelSuite(Suite):
         return "model.keras opens, and gives the same outputs"
 
     def _build(self, classes: int) -> Any:
-        inputs = self.data()[0]
+        inputs, labels, _ = self.data()
         with seeded(0):
             model = self.subject.create().build(inputs.shape[1:], classes)
             require(
@@ -109,7 +126,7 @@ class ModelSuite(Suite):
             for batch in (inputs[:1], inputs):
                 shape = getattr(model(batch), "shape", "several outputs")
                 require(
-                    shape == (len(batch), classes),
+                    shape == (len(batch), *labels.shape[1:], classes),
                     f"{self._name} gives {shape} for {len(batch)} examples and {classes} classes, "
                     "and not one logit for each.",
                 )

@@ -1,17 +1,9 @@
 """Fetches data files into a cache."""
 
-import os
 from pathlib import Path
 
+from shoal.data.cache import CACHE, cache_folder
 from shoal.errors import DataError
-
-CACHE = "SHOAL_CACHE"
-
-
-def cache_folder() -> Path:
-    import pooch
-
-    return Path(os.environ.get(CACHE) or pooch.os_cache("shoal")).expanduser()
 
 
 def download(url: str, sha256: str, folder: str) -> Path:

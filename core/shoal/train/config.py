@@ -70,6 +70,12 @@ class Schedule(_Section):
     def _agree(self) -> Self:
         if (self.decay == "step") != bool(self.milestones):
             raise ValueError("Set schedule.decay=step and schedule.milestones=[A,B,...] together")
+        if (self.steps or self.final) and self.decay not in ("cosine", "linear"):
+            raise ValueError(
+                "schedule.steps and schedule.final count only with schedule.decay=cosine or linear"
+            )
+        if self.base_batch_size and self.scale == "none":
+            raise ValueError("schedule.base_batch_size counts only with schedule.scale")
         if self.steps and self.steps <= self.warmup:
             raise ValueError(
                 f"schedule.steps={self.steps} includes schedule.warmup={self.warmup}: raise it"

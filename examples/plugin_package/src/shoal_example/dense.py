@@ -4,7 +4,7 @@ from pydantic import NonNegativeInt, PositiveInt
 import shoal
 
 
-class MLP(shoal.Model):
+class Dense(shoal.Model):
     """Dense layers of one width, on the flattened input."""
 
     def __init__(self, width: PositiveInt = 64, depth: NonNegativeInt = 2) -> None:
