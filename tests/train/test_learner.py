@@ -58,6 +58,12 @@ def test_scaling_follows_the_update_and_is_applied_once(overrides, update_size, 
     assert {learning_rate(config, update, 0, update_size) for update in (0, 9)} == {0.5 * factor}
 
 
+def test_the_base_of_scaling_outlasts_another_batch_size():
+    stored = configured("schedule.scale=linear").model_dump()
+    stored["train"]["batch_size"] = 16
+    assert learning_rate(check(stored | {"workers": 4}), 0, 0, 64) == 0.5 * 2
+
+
 def test_a_decay_goes_on_smoothly_to_its_end_when_the_batch_grows():
     config = configured("train.epochs=1", "schedule.decay=linear", "schedule.warmup=20")
     epochs = np.cumsum([0, *[0.005] * 100, *[0.02] * 25])

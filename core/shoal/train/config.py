@@ -138,14 +138,16 @@ class Config(_Section):
         return wanted
 
     @pydantic.model_validator(mode="after")
-    def _scale_has_a_base(self) -> Self:
-        if self.schedule.scale != "none" and not (
-            self.schedule.base_batch_size or self.train.batch_size
-        ):
+    def _fix_the_base_of_scaling(self) -> Self:
+        """It is stored, so that a run resumed with another train.batch_size keeps it."""
+        if self.schedule.scale == "none" or self.schedule.base_batch_size:
+            return self
+        if not self.train.batch_size:
             raise ValueError(
                 "With train.global_batch_size, more workers do not make a larger batch. Set "
                 "schedule.base_batch_size to the batch that inner.learning_rate was chosen for"
             )
+        self.schedule.base_batch_size = self.train.batch_size * self.train.accumulate
         return self
 
     @pydantic.model_validator(mode="after")

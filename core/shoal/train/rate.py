@@ -12,10 +12,8 @@ def learning_rate(config: Config, update: int, epochs: float, update_size: int) 
     """
     schedule, train = config.schedule, config.train
     rate = config.inner.learning_rate
-    if schedule.scale != "none":
-        growth = update_size / (
-            schedule.base_batch_size or (train.batch_size or 1) * train.accumulate
-        )
+    if schedule.base_batch_size:
+        growth = update_size / schedule.base_batch_size
         rate *= growth if schedule.scale == "linear" else math.sqrt(growth)
     if update < schedule.warmup:
         return rate * (update + 1) / schedule.warmup
