@@ -42,6 +42,12 @@ class Manifest(pydantic.BaseModel, ser_json_inf_nan="constants"):
     merges: dict[str, Merge]
     notes: dict[str, Any]
 
+    @pydantic.model_validator(mode="after")
+    def _all_merge(self) -> Self:
+        if any(worker.keys() - self.merges.keys() for worker in self.workers):
+            raise ValueError("an array has no merge")
+        return self
+
 
 def bytes_of(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -10,6 +10,7 @@ from shoal.train.config import Config, flatten
 CHANGEABLE = (
     "checkpoint",
     "dataset.path",
+    "dataset.test_path",
     "measure",
     "resume",
     "tensorboard",
