@@ -14,10 +14,13 @@ seed: 0
 timeout: 1800 # seconds that a worker waits for another before the job fails
 resume: null # a run folder, to continue in place with its own settings
 
+mesh:
+  model: 1 # workers that share the split layers of one copy of the model, as in model=parallel_mlp
+
 train:
   epochs: null # 10, unless steps is set; with both, whichever ends first
   steps: null # updates
-  batch_size: null # for each worker: 32, unless global_batch_size is set
+  batch_size: null # for each copy of the model: 32, unless global_batch_size is set
   global_batch_size: null
   accumulate: 1 # batches in one update
   jit_compile: false

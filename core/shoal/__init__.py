@@ -19,6 +19,7 @@ from shoal.comm.collectives import (
 )
 from shoal.comm.group import Group, set_topology, world
 from shoal.comm.kernels import blend, cast, dot, squared_norm
+from shoal.comm.mesh import Mesh, mesh
 from shoal.comm.timeline import span, timeline
 from shoal.comm.topology import Add, Cluster, Copy, Graphs, Rounds, Topology
 from shoal.comm.trees import GraphTopology, set_tree, tree_rounds
@@ -48,6 +49,7 @@ from shoal.sync.api import (
     flush,
     measure,
     restore_algorithm_state,
+    whole_weights,
 )
 from shoal.sync.batch import examples
 from shoal.sync.state import PerWorker, Replicated
@@ -71,6 +73,7 @@ __all__ = [
     "Graphs",
     "Group",
     "InstallationError",
+    "Mesh",
     "Model",
     "PerWorker",
     "PluginError",
@@ -105,6 +108,7 @@ __all__ = [
     "local_rank",
     "local_size",
     "measure",
+    "mesh",
     "mix",
     "rank",
     "receive",
@@ -121,6 +125,7 @@ __all__ = [
     "start_all_reduce",
     "timeline",
     "tree_rounds",
+    "whole_weights",
     "world",
 ]
 

@@ -1,6 +1,7 @@
 """Shoal's TensorFlow ops. Importing this imports TensorFlow."""
 
 import functools
+import weakref
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from shoal.comm.group import Group
+from shoal.comm.group import Group, world
 from shoal.comm.store import Store
 from shoal.errors import InstallationError
 from shoal.native import REBUILD, native
@@ -32,6 +33,7 @@ def _load() -> Any:
 
 
 _library = _load()
+_groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()  # by id
 
 
 class InPlace(list[Any]):
@@ -154,6 +156,7 @@ def communicate(
     in_place = isinstance(values, InPlace)
     values = values if in_place else [tf.convert_to_tensor(value) for value in values]
     types = [value.dtype for value in values]
+    _groups[group.handle.id] = group
     order = _order()
     position, label = _place_in_session()
     results, answer, norms, _ = _library.shoal_communicate(
@@ -172,6 +175,29 @@ def communicate(
         overwrite=overwrite,
     )
     return Outcome(list(results), answer, norms)
+
+
+def backward(
+    group: Group, kind: str, values: Sequence[Any], numbers: Sequence[Any] = (1, 1)
+) -> Outcome:
+    """A collective in a gradient function."""
+    group.plan(kind, 0)
+    if not tf.inside_function():
+        return communicate(group, group.handle.id, kind, values, numbers)
+    # TensorFlow does not order the ops in the backward pass of a tf.function that a tape recorded.
+    graph = tf.compat.v1.get_default_graph()
+    with tf.control_dependencies(getattr(graph, "shoal_backward", [])):
+        outcome = communicate(group, group.handle.id, kind, values, numbers)
+    graph.shoal_backward = [outcome.number]
+    return outcome
+
+
+@tf.RegisterGradient("ShoalCommunicate")  # type: ignore[untyped-decorator]
+def _gradients(op: Any, *upstream: Any) -> list[Tensor | None]:
+    from shoal import derivatives
+
+    # The target of a publish or a fetch is a store, and those have no gradient.
+    return derivatives.gradients(op, _groups.get(op.get_attr("target")) or world(), upstream)
 
 
 def blend(xs: Sequence[Any], ys: Sequence[Any], a: Any, b: Any) -> list[Tensor]:

@@ -163,3 +163,34 @@ def test_ranks_that_disagree_across_groups_get_an_error(own_workers, call, sides
 
     for message in own_workers(3).run(attempt):
         assert all(side in message for side in sides), message
+
+
+@pytest.mark.parametrize(
+    ("hosts", "rows"),
+    [
+        ((0, 0, 1, 1), [[0, 1], [2, 3]]),
+        ((0, 1, 0, 1), [[0, 2], [1, 3]]),
+        ((0, 0, 0, 1, 1, 1), [[0, 1], [2, 5], [3, 4]]),
+    ],
+)
+def test_the_model_axis_stays_within_a_host_where_it_can(hosts, rows):
+    from shoal.native import native
+
+    for rank in range(len(hosts)):
+        handle = native.Group(1 << 29, native.Region(len(hosts), 1, 1), rank)
+        everyone = shoal.Group(handle, shoal.create("topology", "auto"), shoal.Cluster(hosts))
+        mesh = shoal.Mesh(everyone, {"model": 2})
+        assert mesh.model.members == rows[mesh.data.rank]
+        assert mesh.data.members == [row[mesh.model.rank] for row in rows]
+        assert mesh.data_rank_of(rank) == mesh.data.rank and mesh.trainers is everyone
+
+
+def test_a_mesh_may_have_axes_of_any_name():
+    from shoal.native import native
+
+    handle = native.Group(1 << 29, native.Region(8, 1, 1), 6)
+    everyone = shoal.Group(handle, shoal.create("topology", "auto"))
+    mesh = shoal.Mesh(everyone, {"model": 2, "stage": 2})
+    assert mesh.shape == {"data": 2, "stage": 2, "model": 2}
+    assert [mesh[axis].members for axis in mesh.shape] == [[2, 6], [4, 6], [6, 7]]
+    assert mesh.trainers.members == [2, 3, 6, 7]

@@ -3,7 +3,7 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -40,6 +40,7 @@ class Manifest(pydantic.BaseModel, ser_json_inf_nan="constants"):
     format_version: int = FORMAT_VERSION
     workers: list[dict[str, Stored]] = pydantic.Field(min_length=1)
     merges: dict[str, Merge]
+    columns: list[list[int]] = []  # the workers that hold each part of a model, if it has several
     notes: dict[str, Any]
 
     @pydantic.model_validator(mode="after")
@@ -97,9 +98,21 @@ class Archive:
         """The arrays that all of `size` workers get alike."""
         return {name: self._read(self.manifest.workers[0][name]) for name in self._common(size)}
 
-    def own(self, rank: int, size: int) -> Arrays:
-        """The other arrays of one of `size` workers. What it is to start afresh is left out."""
+    def own(self, rank: int, size: int, columns: Sequence[Sequence[int]] = ()) -> Arrays:
+        """The other arrays of one of `size` workers. What it is to start afresh is left out.
+
+        `columns` are the mesh's. State merges only between workers that hold the same part.
+        """
         workers, common = self.manifest.workers, set(self._common(size))
+        if (saved := len(self.manifest.columns) or 1) != (parts := len(columns) or 1):
+            raise CheckpointError(
+                f"The checkpoint {self.path} has {saved} workers for each copy of the model, and "
+                f"this mesh has {parts}. Use the same axes: only the data axis can change."
+            )
+        for earlier, now in zip(self.manifest.columns, columns, strict=False):
+            if rank in now:
+                workers, rank, size = [workers[i] for i in earlier], now.index(rank), len(now)
+                break
         arrays = {}
         for name in workers[rank if rank < len(workers) else 0]:
             if name in common:

@@ -17,6 +17,7 @@ from shoal.checkpoint.archive import Archive, Manifest, Stored, bytes_of
 from shoal.checkpoint.state import Arrays, WorkerState
 from shoal.comm.collectives import broadcast, exchange
 from shoal.comm.group import world
+from shoal.comm.mesh import mesh
 from shoal.comm.objects import gather_objects
 from shoal.data.dataset import Array
 from shoal.errors import CheckpointError
@@ -35,6 +36,7 @@ def save(path: Path, state: WorkerState, notes: Mapping[str, Any]) -> None:
     manifest = Manifest(
         workers=[described for described, _ in everyone],
         merges={name: merge for _, merges in everyone for name, merge in merges.items()},
+        columns=columns if len(columns := mesh().columns) > 1 else [],
         notes=dict(notes),
     )
     held = {own[name].digest: bytes_of(array) for name, array in state.arrays.items()}
@@ -64,7 +66,7 @@ def load(path: Path) -> Loaded | None:
         arrays = hand_over(arrays, to=None)
         for receiver in range(size):
             with together():
-                theirs = file.own(receiver, size) if rank == 0 else {}
+                theirs = file.own(receiver, size, mesh().columns) if rank == 0 else {}
             arrays |= hand_over(theirs, to=receiver)
     return Loaded(arrays, *agreed)
 

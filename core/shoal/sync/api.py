@@ -111,7 +111,7 @@ def average(model: Any) -> Any:
         variables = tools.distinct(_weights(model))
         with tf.control_dependencies([op for op in conclude(variables) if op is not None]):
             return tf.group(tools.unify(variables))
-    Consensus(_weights(model))
+    Consensus(_weights(model), _split_slots(model))
     return None
 
 
@@ -120,7 +120,7 @@ def averaged(model: Any) -> Iterator[None]:
     """`average` for the length of a block, after which each worker has its own replica again."""
     from shoal.sync.consensus import Consensus
 
-    consensus = Consensus(_weights(model))
+    consensus = Consensus(_weights(model), _split_slots(model))
     try:
         yield
     finally:
@@ -174,6 +174,13 @@ def measure(
     return Meter(synchronizers)
 
 
+def whole_weights(model: Any) -> list[Any]:
+    """A collective: `model.get_weights()`, with each split variable joined along the model axis."""
+    from shoal.sync import splits
+
+    return list(map(splits.gather, _weights(model)))
+
+
 def alone() -> AbstractContextManager[None]:
     """A block in which a distributed model evaluates on this rank only, with no collective."""
     from shoal.sync import model
@@ -183,3 +190,10 @@ def alone() -> AbstractContextManager[None]:
 
 def _weights(model: Any) -> list[Any]:
     return list(getattr(model, "weights", getattr(model, "variables", model)))
+
+
+def _split_slots(model: Any) -> list[Any]:
+    """What a saved model holds of its optimizer, and must have joined."""
+    from shoal.sync import splits
+
+    return splits.partition(getattr(getattr(model, "optimizer", None), "variables", []))[1]

@@ -27,7 +27,9 @@ class DrivenWorker(Worker):
     ) -> None:
         """Create the state of the algorithm that this worker has been attached to."""
         self._algorithm, self._learning_rate = algorithm, learning_rate
-        self.noise = None if noise is None else Noise(noise, self._group, self._effects)
+        self.noise = (
+            None if noise is None else Noise(noise, self._group, self._variables, self._effects)
+        )
         self.cells = create_cells(algorithm, self._effects)
         self.concludes = type(algorithm).trained is not Algorithm.trained
         for variable in self._variables:

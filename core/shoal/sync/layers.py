@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 
 from shoal import environment, ops
-from shoal.comm.group import world
+from shoal.comm.mesh import mesh
 from shoal.ops import Tensor
 from shoal.sync import batch
 
@@ -24,19 +24,23 @@ def install() -> None:
 
 @functools.cache
 def _patch_seeds() -> None:
-    """Mix the rank into each seed that a layer or a distributed train_step draws.
+    """Mix the data rank into each seed that a layer or a distributed train_step draws.
+
+    Ranks along the model axis draw alike, except for a layer that works on a split tensor.
 
     The generators' state stays equal on all ranks, so no broadcast or restore can undo this. Seeds
     drawn elsewhere are left alone: ranks may rely on shuffling their data alike.
     """
     stock = keras.random.SeedGenerator.next
-    offset = environment.rank() * 0x9E3779B1 % 2**31
 
     def draw(generator: Any, ordered: bool = True) -> Any:
         seed = stock(generator, ordered)
         in_layer = global_state.get_global_attribute("current_call_ctx") is not None
         if not (in_layer or batch.current().graph is not None) or not tf.is_tensor(seed):
             return seed
+        layout = mesh()
+        place = (layout.trainers if getattr(generator, "shoal_split", False) else layout.data).rank
+        offset = place * 0x9E3779B1 % 2**31
         return tf.bitwise.bitwise_xor(seed, tf.constant([offset, 0], seed.dtype))
 
     keras.random.SeedGenerator.next = draw
@@ -99,14 +103,16 @@ def _mean_over_workers(value: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def mean(value: Tensor) -> Any:
-        (result,), everyone = ops.collective(world(), "all_reduce", [value], "mean", weight=count)
+        (result,), everyone = ops.collective(
+            mesh().data, "all_reduce", [value], "mean", weight=count
+        )
 
         def gradient(upstream: Tensor, _: Tensor) -> Tensor:
             # The job's loss is the workers' losses, weighted by examples. Undo this worker's own
             # weight, which the mean of the gradients applies later.
             weight = ops.number(1 if current.examples is None else current.examples)
             (shared,), total = ops.collective(
-                world(), "all_reduce", [upstream], "mean", weight=weight
+                mesh().data, "all_reduce", [upstream], "mean", weight=weight
             )
             factor = tf.math.divide_no_nan(count * total, everyone * weight)
             return shared * tf.cast(factor, shared.dtype)

@@ -15,12 +15,14 @@ import tensorflow as tf
 
 from shoal import ops
 from shoal.autograph import unconverted
-from shoal.comm.group import world
+from shoal.comm.group import Group
+from shoal.comm.mesh import mesh
 from shoal.ops import Tensor
 from shoal.sync import batch, sparse
 from shoal.sync.adapters.base import unzip
 from shoal.sync.effects import in_session
 from shoal.sync.optimizer import Synchronizer
+from shoal.sync.splits import split_of
 from shoal.sync.variables import broadcast_variables
 
 
@@ -70,17 +72,19 @@ def _patch(family: _Family, stock: Callable[..., Any], paired: bool) -> Callable
     @functools.wraps(stock)
     def apply(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         synchronizer = Synchronizer.of(getattr(wrapper, family.inner))
-        if synchronizer is None or synchronizer.algorithm.asynchronous:
+        alone = synchronizer is None or synchronizer.algorithm.asynchronous
+        if alone and not _trains_splits(wrapper, args, kwargs):
             return stock(wrapper, *args, **kwargs)
+        group = mesh().model if alone else mesh().trainers
         given, *rest = args or [kwargs.pop(keyword)]
         if paired:
             gradients, variables = unzip(given)
-            given = list(zip(_spread_overflow(gradients), variables, strict=True))
+            given = list(zip(_spread_overflow(gradients, group), variables, strict=True))
         else:
-            given = _spread_overflow(list(given))
+            given = _spread_overflow(list(given), group)
         result = stock(wrapper, given, *rest, **kwargs)
         # Afterwards, because this batch's loss was scaled by the worker's own old scale.
-        if not in_session() and not vars(wrapper).get("shoal_started"):
+        if not (alone or in_session()) and not vars(wrapper).get("shoal_started"):
             with tf.init_scope():
                 broadcast_variables(family.scale(wrapper))
             vars(wrapper)["shoal_started"] = True
@@ -90,7 +94,15 @@ def _patch(family: _Family, stock: Callable[..., Any], paired: bool) -> Callable
     return apply
 
 
-def _spread_overflow(gradients: list[Any]) -> list[Any]:
+def _trains_splits(wrapper: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """The ranks that hold one split model skip together, even if they wait for no others."""
+    if not isinstance(wrapper, keras.Optimizer):
+        return False
+    given = args[1] if len(args) > 1 else kwargs.get("trainable_variables")
+    return any(map(split_of, given or wrapper._trainable_variables))
+
+
+def _spread_overflow(gradients: list[Any], group: Group) -> list[Any]:
     """If any worker has a gradient that is not finite, give every worker one."""
     found = {
         i: g if isinstance(g, tf.IndexedSlices) else tf.convert_to_tensor(g)
@@ -102,7 +114,7 @@ def _spread_overflow(gradients: list[Any]) -> list[Any]:
     if batch.current().idle:
         found = {i: _with_values(g, tf.zeros_like(_values(g))) for i, g in found.items()}
     finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(_values(g))) for g in found.values()])
-    (agreed,), _ = ops.collective(world(), "all_reduce", [tf.cast(finite, tf.int32)], "min")
+    (agreed,), _ = ops.collective(group, "all_reduce", [tf.cast(finite, tf.int32)], "min")
     sizes = {
         i: g.shape.num_elements() if isinstance(g, tf.Tensor) else None for i, g in found.items()
     }

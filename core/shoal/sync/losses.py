@@ -9,7 +9,7 @@ from keras.src.losses import losses as stock_losses
 from keras.src.trainers.compile_utils import CompileLoss
 
 from shoal import ops
-from shoal.comm.group import world
+from shoal.comm.mesh import mesh
 from shoal.errors import ConfigError
 from shoal.ops import Tensor
 from shoal.sync import batch
@@ -75,6 +75,6 @@ def _divisor(sample_weight: Tensor, mask: Tensor, reduction: str) -> Tensor | No
 def _reweighted(loss: Tensor, divisor: Any, examples: Any) -> Tensor:
     """One loss of several: its gradient counts by `divisor`, and the worker by `examples`."""
     own = tf.stop_gradient(tf.stack([ops.number(divisor), ops.number(examples)]))
-    (totals,), _ = ops.collective(world(), "all_reduce", [own])
+    (totals,), _ = ops.collective(mesh().data, "all_reduce", [own])
     factor = tf.cast(tf.math.divide_no_nan(own[0] * totals[1], own[1] * totals[0]), loss.dtype)
     return loss * factor + tf.stop_gradient(loss * (1 - factor))

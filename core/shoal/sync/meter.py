@@ -11,10 +11,12 @@ import numpy as np
 from shoal.comm.collectives import all_reduce
 from shoal.comm.group import world
 from shoal.comm.kernels import blend, squared_norm
+from shoal.comm.mesh import mesh
 from shoal.sync.consensus import digests, places_that_differ, set_aside
 from shoal.sync.driver import DrivenWorker
 from shoal.sync.optimizer import Synchronizer
 from shoal.sync.snapshots import values_of
+from shoal.sync.splits import split_of
 from shoal.sync.state import Merge
 
 _PARTS = ("compute", "transfer", "waiting")
@@ -148,6 +150,12 @@ def _distance(workers: Sequence[DrivenWorker], session: Any) -> float:
     variables = [variable for worker in workers for variable in worker.variables]
     aside = set_aside(variables)
     own = values_of([aside.get(id(variable), variable) for variable in variables], session)
-    own = [own[i] for i in places_that_differ(digests(own))]  # a mean of equals can be rounded
-    offsets = blend(all_reduce(own, "mean"), own, 1, -1)
-    return math.sqrt(all_reduce(float(np.sum(squared_norm(offsets))), "mean"))
+    data, model = mesh().data, mesh().model
+    places = places_that_differ(digests(own), data)  # a mean of equals can be rounded
+    own = [own[i] for i in places]
+    offsets = blend(all_reduce(own, "mean", group=data), own, 1, -1)
+    counts = [1 if split_of(variables[i]) else 1 / model.size for i in places]
+    squares = sum(
+        count * float(np.sum(squared_norm(x))) for count, x in zip(counts, offsets, strict=True)
+    )
+    return math.sqrt(all_reduce(float(squares), "mean") * model.size)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shoal.comm.collectives import all_reduce, broadcast
+from shoal.comm.mesh import mesh
 from shoal.comm.objects import gather_objects
 from shoal.sync import variables as tools
 
@@ -31,16 +32,17 @@ class Results:
 
     def __init__(self, model: Any) -> None:
         self._own = _plain(model.get_metrics_result())
+        data = mesh().data  # ranks along the model axis have counted the same examples
         with preserved(model):
             state = _state(model)
             # As under tf.distribute, a variable's `aggregation` says how it merges.
             for aggregation in sorted({variable.aggregation for variable in state}):
                 variables = [tools.raw(v) for v in state if v.aggregation == aggregation]
                 if aggregation == "only_first_replica":
-                    tools.assign(variables, broadcast(variables))
+                    tools.assign(variables, broadcast(variables, group=data))
                 else:
                     op = "mean" if aggregation == "mean" else "sum"
-                    tools.assign(variables, all_reduce(variables, op))
+                    tools.assign(variables, all_reduce(variables, op, group=data))
             self._merged = _plain(model.get_metrics_result())
 
     def merge(self, logs: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from shoal import environment
 from shoal.comm.collectives import all_gather
+from shoal.comm.mesh import mesh
 from shoal.errors import CollectiveError, ConfigError
-from shoal.sync import callbacks, loss_scaling, metrics
+from shoal.sync import callbacks, loss_scaling, metrics, model_axis, splits
 from shoal.sync import variables as tools
 from shoal.sync.consensus import Consensus
 from shoal.sync.driver import DrivenWorker
@@ -55,6 +56,7 @@ class DistributedModel:
 
     def __init__(self, model: Any) -> None:
         self.model = model
+        model_axis.share_batches(model)
         self.steps = Steps(model, self._resume)
         self.pacer = Pacer(model, self.steps)
         self._consensus: Consensus | None = None
@@ -121,17 +123,21 @@ class DistributedModel:
             self._consensus = Consensus([*self.model.weights, *emas], watched=state)
         else:  # as its first step would
             tools.broadcast_variables(self.model.weights)
+            splits.join(self.model.variables + self.model.optimizer.variables)
 
     def fit(self, call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
         self._check_training()
+        model_axis.check_fit(self.model, call.arguments)
         _arrange(call, callbacks.Opening(self), callbacks.Closing(self))
         with self.pacer.pacing():
             return stock(*call.args, **call.kwargs)
 
     def evaluate(self, call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
+        self._check_alone()
         # fit's own validation is merged at the end of the epoch, where ranks without any join in.
         if _alone.get() or call.kwargs.get("_use_cached_eval_dataset"):
             return stock(*call.args, **call.kwargs)
+        model_axis.check_examples(call.arguments)
         self._settle_to_evaluate()
         merger = callbacks.MergeTestLogs()
         _arrange(call, merger)
@@ -145,6 +151,7 @@ class DistributedModel:
         return self._with_merged_logs(call, stock)
 
     def test_on_batch(self, call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
+        self._check_alone()
         if _alone.get():
             return stock(*call.args, **call.kwargs)
         self._settle_to_evaluate()
@@ -158,7 +165,7 @@ class DistributedModel:
     def _adopt_assignment(self) -> None:
         """A collective: keep state such as a central model from replacing weights just assigned."""
         workers = DrivenWorker.training(tools.distinct(self.model.weights))
-        if workers and (assigned := all_gather(self._assigned)).any():
+        if workers and (assigned := all_gather(self._assigned, group=mesh().trainers)).any():
             tools.broadcast_variables(self.model.weights, int(assigned.argmax()))
             for worker in workers:
                 worker.restart()
@@ -170,6 +177,10 @@ class DistributedModel:
         except (CollectiveError, tf.errors.OpError) as error:
             error.add_note("Evaluate on all ranks, or on one rank inside `with shoal.alone():`.")
             raise
+
+    def _check_alone(self) -> None:
+        if _alone.get() and any(map(splits.split_of, self.model.weights)):
+            raise ConfigError("A split model cannot evaluate alone: evaluate it on all ranks.")
 
     def _check_training(self) -> None:
         if _alone.get():

@@ -1,7 +1,7 @@
 """Measures the gradients' variance and noise scale, from the workers' disagreement."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +9,14 @@ import tensorflow as tf
 
 from shoal import ops
 from shoal.comm.group import Group
+from shoal.comm.mesh import mesh
 from shoal.errors import ConfigError
 from shoal.ops import Tensor
 from shoal.sync import batch
 from shoal.sync import variables as tools
 from shoal.sync.effects import Action, Effects
 from shoal.sync.gradients import Gradients
+from shoal.sync.splits import split_of
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,12 @@ class Noise:
     G = |mean(g)|^2 - S / B is the true gradient's squared norm. Each is smoothed before S / G.
     """
 
-    def __init__(self, settings: NoiseSettings, group: Group, effects: Effects) -> None:
+    def __init__(
+        self, settings: NoiseSettings, group: Group, variables: Sequence[Any], effects: Effects
+    ) -> None:
         self.settings, self._group, self._effects = settings, group, effects
+        self._model_axis = mesh().model
+        self._replicated = [i for i, variable in enumerate(variables) if not split_of(variable)]
         # The smoothed S and G, the sum of the variances, and the number of measurements.
         self.totals = tools.create([4], tf.float64, "noise")
 
@@ -56,13 +62,15 @@ class Noise:
         every = self.settings.every
         due = every == 1 or tf.equal(updates % every, 0)
         means, norms = self._effects.run(lambda: gradients.measured_mean(self._group, due))
-        self._if_due(updates, lambda: self._record(norms, gradients.weight))
+        self._if_due(
+            updates, lambda: self._record(self._whole(norms, gradients, means), gradients.weight)
+        )
         return means
 
     def measure_apart(self, gradients: Gradients, updates: Tensor) -> None:
         def measure() -> None:
-            _, norms = self._effects.run(lambda: gradients.measured_mean(self._group, True))
-            self._record(norms, gradients.weight)
+            means, norms = self._effects.run(lambda: gradients.measured_mean(self._group, True))
+            self._record(self._whole(norms, gradients, means), gradients.weight)
 
         self._if_due(updates, measure)
 
@@ -71,6 +79,15 @@ class Noise:
             action()
         else:
             self._effects.when(tf.equal(updates % self.settings.every, 0), action)
+
+    def _whole(self, norms: Tensor, *lists: Sequence[Tensor]) -> Tensor:
+        """The lists' squared norms over the model axis, with each replicated tensor once."""
+        if (size := self._model_axis.size) == 1:
+            return norms
+        parts = ([tensors[i] for i in self._replicated] for tensors in lists)
+        repeated = tf.stack([tf.reduce_sum(ops.dot(part, part)) for part in parts])
+        own = norms - repeated * (1 - 1 / size)
+        return ops.collective(self._model_axis, "all_reduce", [own])[0][0]
 
     def _record(self, norms: Tensor, weight: Any) -> None:
         unit = self.settings.batch_size if batch.current().examples is None else 1

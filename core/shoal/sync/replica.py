@@ -6,9 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from shoal import ops
+from shoal.comm.mesh import mesh
 from shoal.errors import ConfigError
 from shoal.ops import Tensor
-from shoal.sync import batch, sparse
+from shoal.sync import batch, sparse, splits
 from shoal.sync import variables as tools
 from shoal.sync.accumulator import Accumulator
 from shoal.sync.adapters.base import Adapter
@@ -40,6 +41,10 @@ class Replica:
         self._places = {id(variable): i for i, variable in enumerate(self._variables)}
         self._slots = tools.distinct(adapter.slots(variables))
         self._effects = Effects()
+        self._replicated, split = splits.partition(self._variables)
+        if split:
+            adapter.check_split(split)
+        self._model_axis = mesh().model
         self.worker = DrivenWorker(self._variables, self._slots, self._descend, self._effects)
         self._accumulator = Accumulator(self._variables) if accumulate > 1 else None
         self._vote = Vote(tools.distinct(adapter.rates()))
@@ -191,6 +196,9 @@ class Replica:
         self._wanted = {i: present[i] > 0 for i in sorted(missing)}
         self.worker.update(self._algorithm.step, gradients)
         self._wanted = {}
+        if self._algorithm.asynchronous and self._model_axis.size > 1:
+            # Each of these ranks has met other versions of its peers.
+            self._effects.run(lambda: tools.average(self._model_axis, self._replicated))
 
     def _descend(self, gradients: Sequence[Tensor]) -> None:
         gradients = [

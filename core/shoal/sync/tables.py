@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from shoal import ops
 from shoal.comm.collectives import all_reduce
-from shoal.comm.group import world
+from shoal.comm.mesh import mesh
 from shoal.ops import Tensor
 from shoal.sync import sparse
 from shoal.sync import variables as tools
@@ -37,7 +37,9 @@ class Tables:
             np.uint8,
         )
         # A session's graph may be built on one rank only, so it checks when it runs.
-        sliced, present, compiled = found if alone or in_session() else all_reduce(found, "max")
+        sliced, present, compiled = (
+            found if alone or in_session() else all_reduce(found, "max", group=mesh().data)
+        )
         self.summed = bool(compiled.any())
         self._places = [
             i
@@ -80,7 +82,7 @@ class Tables:
     def check(self) -> Any:
         """A collective for sessions: the op that fails unless all ranks have the same tables."""
         own = tf.constant([int(i in self._places) for i in range(len(self._variables))])
-        (most, least), _ = ops.collective(world(), "all_reduce", [own, -own], "max")
+        (most, least), _ = ops.collective(mesh().data, "all_reduce", [own, -own], "max")
         message = (
             "A gradient is sparse in one rank's graph, but dense or missing in another's. Give "
             "every rank tf.IndexedSlices for it, which may be empty, or apply tf.convert_to_tensor."

@@ -6,8 +6,10 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from shoal import ops
-from shoal.comm.group import world
+from shoal.comm.group import Group
+from shoal.comm.mesh import mesh
 from shoal.ops import Tensor
+from shoal.sync import splits
 
 Variable: TypeAlias = Any
 
@@ -39,18 +41,31 @@ def assign(variables: Sequence[Variable], values: Sequence[Tensor]) -> list[Any]
 
 def broadcast_variables(variables: Iterable[Any], root: int = 0) -> Any:
     """Give every rank `root`'s values. While a graph is being built, return the op that does."""
-    variables = distinct(variables)
-    values, done = ops.collective(world(), "broadcast", list(map(read, variables)), root=root)
-    return tf.group(done, *assign(variables, values))
+    replicated, split = splits.partition(distinct(variables))
+    layout = mesh()
+    done = _replace(layout.trainers, "broadcast", replicated, root=root)
+    if not split:
+        return done
+    if tf.executing_eagerly():
+        splits.spread_loaded(split, root, layout.trainers)
+    return tf.group(done, _replace(layout.data, "broadcast", split, root=layout.data_rank_of(root)))
 
 
 def unify(variables: Sequence[Variable]) -> list[Any]:
     """Give every rank the mean of the floating-point variables, and rank 0's other ones."""
-    floating = [variable for variable in variables if variable.dtype.is_floating]
-    means, done = ops.collective(world(), "all_reduce", list(map(read, floating)), "mean")
-    with tf.control_dependencies([done]):
-        others = broadcast_variables(v for v in variables if not v.dtype.is_floating)
-    return [others, *assign(floating, means)]
+    replicated, split = splits.partition(v for v in variables if v.dtype.is_floating)
+    done = [average(mesh().trainers, replicated), *([average(mesh().data, split)] if split else [])]
+    with tf.control_dependencies([op for op in done if op is not None]):
+        return [*done, broadcast_variables(v for v in variables if not v.dtype.is_floating)]
+
+
+def average(group: Group, variables: Sequence[Variable]) -> Any:
+    return _replace(group, "all_reduce", variables, op="mean")
+
+
+def _replace(group: Group, kind: str, variables: Sequence[Variable], **options: Any) -> Any:
+    values, done = ops.collective(group, kind, list(map(read, variables)), **options)
+    return tf.group(done, *assign(variables, values))
 
 
 def create(shape: Sequence[int], dtype: Any, name: str) -> Variable:

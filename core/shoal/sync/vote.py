@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from shoal import ops
-from shoal.comm.group import world
+from shoal.comm.mesh import mesh
 from shoal.ops import Tensor
 from shoal.sync import sparse
 from shoal.sync import variables as tools
@@ -23,10 +23,11 @@ class Vote:
 
     def __init__(self, rates: Sequence[Variable]) -> None:
         self._rates = [rate for rate in rates if rate.dtype == tf.float32]
+        self._group = mesh().trainers
         self._precedence = tools.create((), tf.int64, "precedence")
 
     def reset(self) -> list[Any]:
-        return tools.assign([self._precedence], [(world().size - world().rank) << 33])
+        return tools.assign([self._precedence], [(self._group.size - self._group.rank) << 33])
 
     def run(self, present: Tensor, idle: bool, after: Sequence[Tensor]) -> tuple[Tensor, list[Any]]:
         # A rate's bits travel below its rank's precedence, so one maximum does everything.
@@ -34,7 +35,7 @@ class Vote:
         if not idle:
             bids = [bid + self._precedence for bid in bids]
         ballot = [present, _pin(after), *bids]
-        (present, _, *won), _ = ops.collective(world(), "all_reduce", ballot, "max")
+        (present, _, *won), _ = ops.collective(self._group, "all_reduce", ballot, "max")
         rates = [tf.bitcast(tf.cast(bid, tf.int32), tf.float32) for bid in won]
         return present, tools.assign(self._rates, rates)
 

@@ -6,9 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 from shoal import ops
-from shoal.comm.group import world
+from shoal.comm.mesh import mesh
 from shoal.errors import PluginError
 from shoal.ops import Tensor
+from shoal.sync import splits
 from shoal.sync import variables as tools
 from shoal.sync.algorithm import Wire
 from shoal.sync.effects import Action, Effects, Values, in_session
@@ -25,7 +26,8 @@ _NEGLIGIBLE = 2.0**-20  # beside one example
 class Worker:
     """This process's replica of the trainable variables, and its links to the other workers.
 
-    Every list holds one tensor for each variable, and goes to native code as one operation.
+    Every list holds one tensor for each variable, and goes to native code as one operation. The
+    workers are those along the mesh's data axis.
     """
 
     _learning_rate: Callable[[], Tensor]
@@ -40,7 +42,7 @@ class Worker:
         self._variables, self._slots = variables, slots
         self._descend = descend
         self._effects = effects
-        self._group = world()
+        self._group = mesh().data
         self._versions = Versions(self._group)
         self._gradients: Gradients | None = None  # of the step in progress
         self._period: Any = None  # of the `every` in progress
@@ -198,8 +200,14 @@ class Worker:
         return [tensor * tf.cast(ops.number(a), tensor.dtype) for tensor in x]
 
     def dot(self, x: Sequence[Tensor], y: Sequence[Tensor]) -> Tensor:
-        """A float64 vector, with the dot product of each pair of tensors."""
-        return ops.dot(x, y)
+        """A float64 vector, with the dot product of each pair of tensors.
+
+        For lists that are shaped like the weights, it covers the whole of each split variable.
+        """
+        shapes = [tensor.shape for tensor in x]
+        if not splits.partition(self._variables)[1] or shapes != [v.shape for v in self._variables]:
+            return ops.dot(x, y)
+        return splits.whole_sums(ops.dot(x, y), self._variables)
 
     def cast(self, x: Sequence[Tensor], dtype: Any) -> list[Tensor]:
         return ops.cast(x, dtype)

@@ -83,6 +83,10 @@ class Schedule(_Section):
         return self
 
 
+class Mesh(_Section):
+    model: PositiveInt = 1
+
+
 class Checkpoint(_Section):
     enabled: bool = True
     every: PositiveInt | None = None
@@ -120,6 +124,7 @@ class Config(_Section):
     inner: Inner
     schedule: Schedule = Schedule()
     workers: PositiveInt
+    mesh: Mesh = Mesh()
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)]
     timeout: PositiveFloat
     resume: str | None = None
@@ -151,14 +156,28 @@ class Config(_Section):
         return self
 
     @pydantic.model_validator(mode="after")
+    def _fills_the_mesh(self) -> Self:
+        if self.workers % self.mesh.model:
+            raise ValueError(
+                f"mesh.model={self.mesh.model} workers hold one copy of the model, so "
+                f"workers={self.workers} must be a multiple of it"
+            )
+        return self
+
+    @pydantic.model_validator(mode="after")
     def _count_shards(self) -> Self:
         if self.sharding.alpha is not None or self.sharding.size_ratio > 1:
-            self.sharding.shards = self.sharding.shards or self.workers
+            self.sharding.shards = self.sharding.shards or self.replicas
         return self
 
     @property
+    def replicas(self) -> int:
+        """The copies of the model, each of which trains on its own examples."""
+        return self.workers // self.mesh.model
+
+    @property
     def global_batch_size(self) -> int:
-        return self.train.global_batch_size or self.workers * (self.train.batch_size or 0)
+        return self.train.global_batch_size or self.replicas * (self.train.batch_size or 0)
 
     def create(self, kind: str) -> Any:
         choice: Choice = getattr(self, kind)

@@ -13,6 +13,7 @@ import shoal
 from shoal.data.dataset import NO_LABEL, Array, Dataset
 from shoal.errors import ConfigError, DataError, PluginError
 from shoal.ops import Tensor
+from shoal.sync import splits
 from shoal.train import sharding
 from shoal.train.config import Config
 from shoal.train.rate import learning_rate
@@ -35,6 +36,12 @@ class Learner:
                 "another model, such as mlp."
             )
         self.model = _build(config, recipe, dataset, inputs)
+        if config.mesh.model > 1 and not any(map(splits.split_of, self.model.weights)):
+            raise ConfigError(
+                f"model {config.model.name} has no split layers, so with mesh.model="
+                f"{config.mesh.model} workers would repeat each other's work. Use "
+                "model=parallel_mlp, or build yours from the layers in shoal.parallel."
+            )
         optimizer = _inner_optimizer(config)
         if config.train.precision == "float16":
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
@@ -90,7 +97,7 @@ class Learner:
         """A collective: the means over all workers' examples since the last call."""
         totals = self.totals.numpy()
         self.totals.assign(np.zeros(3))
-        metrics = self._means("train", shoal.all_reduce(totals))
+        metrics = self._means("train", shoal.all_reduce(totals, group=shoal.mesh().data))
         if self._scales_loss:
             metrics["loss_scale"] = float(self.model.optimizer.dynamic_scale.numpy())
         return metrics if self._rate is None else metrics | {"learning_rate": self._rate}
@@ -98,18 +105,19 @@ class Learner:
     def evaluate(self) -> dict[str, float]:
         """A collective: the averaged model's results, with each test example on one worker."""
         order = np.arange(self.dataset.length("test"))
-        batches = sharding.shard(order, _TEST_BATCH_SIZE * shoal.size(), shoal.rank(), shoal.size())
+        data = shoal.mesh().data
+        batches = sharding.shard(order, _TEST_BATCH_SIZE * data.size, data.rank, data.size)
         totals = np.zeros(4)
         with shoal.averaged(self.model):
             for inputs, labels in sharding.read(self.dataset, "test", filter(len, batches)):
                 totals += [*self._test(*self._tensors(inputs, labels)).numpy(), len(labels)]
-        totals = shoal.all_reduce(totals)
+        totals = shoal.all_reduce(totals, group=shoal.mesh().data)
         return self._means("test", totals[:3]) | {"test_examples": int(totals[3])}
 
     def weights_sha256(self) -> str:
         digest = hashlib.sha256()
         for weight in self.model.weights:
-            digest.update(weight.numpy().tobytes())
+            digest.update(splits.to_save(weight).tobytes())
         return digest.hexdigest()
 
     def _tensors(self, inputs: Array, labels: Array) -> tuple[Tensor, Tensor]:

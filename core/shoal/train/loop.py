@@ -134,7 +134,7 @@ class Loop:
     def _update(self) -> None:
         progress, learner, batching = self.progress, self.learner, self.batching
         position = progress.position
-        layout = batching.global_batch_size, shoal.rank(), shoal.size()
+        layout = batching.global_batch_size, shoal.mesh().data.rank, shoal.mesh().data.size
         if self._reading != (position.epoch, layout):  # what was read ahead is of no use
             self._reading = position.epoch, layout
             self._batches = sharding.read(learner.dataset, "train", position.batches(*layout))

@@ -16,6 +16,7 @@ from shoal.train.folder import RunFolder
 
 def main(folder: RunFolder, config: Config) -> None:
     shoal.set_topology(config.create("topology"))
+    shoal.mesh(model=config.mesh.model)
     # Whatever can be refused without TensorFlow is built before its slow import.
     algorithm = config.create("optimizer")
     dataset = _load_dataset(config)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
+from shoal.errors import ConfigError
 from shoal.ops import Tensor
 from shoal.sync import variables as tools
 from shoal.sync.effects import Effects
@@ -58,6 +59,10 @@ class Adapter(ABC):
     @abstractmethod
     def learning_rate(self) -> Tensor:
         """The rate that the next update will use, as a float32."""
+
+    def check_split(self, variables: Sequence[Any]) -> None:
+        """Raise unless the optimizer can train these split variables."""
+        raise ConfigError(f"{variables[0].name} is split, and needs an optimizer of Keras 3.")
 
     def unscale(self, gradients: list[Tensor]) -> list[Tensor]:
         return gradients

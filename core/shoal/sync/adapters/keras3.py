@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from shoal.comm.mesh import mesh
 from shoal.errors import ConfigError
 from shoal.ops import Tensor
 from shoal.sync import sparse
@@ -14,6 +15,7 @@ from shoal.sync import variables as tools
 from shoal.sync.adapters import row_sums
 from shoal.sync.adapters.base import Adapter, Wanted, only_wanted
 from shoal.sync.effects import Effects, in_session
+from shoal.sync.splits import split_of
 
 
 class Keras3Adapter(Adapter):
@@ -58,6 +60,10 @@ class Keras3Adapter(Adapter):
 
     def learning_rate(self) -> Tensor:
         return tf.cast(tf.convert_to_tensor(self._parts[0].learning_rate), tf.float32)
+
+    def check_split(self, variables: Sequence[Any]) -> None:
+        if any(split.group is not mesh().model for split in filter(None, map(split_of, variables))):
+            raise ConfigError(f"The model was split before {mesh()} was set: build it again.")
 
     def unscale(self, gradients: list[Tensor]) -> list[Tensor]:
         return _times(gradients, 1 / self._scale)
