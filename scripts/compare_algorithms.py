@@ -1,4 +1,4 @@
-"""Trains with every algorithm, and prints a Markdown table of accuracy, bytes and time.
+"""Trains with every algorithm, and compares the runs in a Markdown table and in figures.
 
     python scripts/compare_algorithms.py FOLDER [OVERRIDES]
 
@@ -6,13 +6,15 @@ The runs go into FOLDER, and those that have finished there are not repeated. OV
 training job's, such as dataset.path=~/data/mnist.
 """
 
-import json
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+
+from shoal.cli import main as shoal
 
 JOB = ["dataset=mnist", "model=cnn", "workers=4", "train.epochs=5", "wandb.mode=disabled"]
+SHOWN = ["messages_sent", "transfer_seconds", "waiting_seconds"]
 CONTENDERS = [
     "no_sync",
     "sync_sgd",
@@ -34,7 +36,7 @@ CONTENDERS = [
 ]
 
 
-def summary_of(contender: str, folder: Path, overrides: list[str]) -> Any:
+def train(contender: str, folder: Path, overrides: Sequence[str]) -> Path:
     name, *options = contender.split()
     run = folder / contender.replace(" ", "-").replace("=", "-")
     if not (run / "summary.json").exists():
@@ -42,19 +44,12 @@ def summary_of(contender: str, folder: Path, overrides: list[str]) -> Any:
         command = ["-m", "shoal", "train", *JOB, *chosen, *overrides, f"hydra.run.dir='{run}'"]
         if status := subprocess.call([sys.executable, *command], stdout=sys.stderr):
             sys.exit(status)
-    return json.loads((run / "summary.json").read_text())
+    return run
 
 
 def main(folder: str, *overrides: str) -> None:
-    summaries = {c: summary_of(c, Path(folder), list(overrides)) for c in CONTENDERS}
-    print("| Algorithm | Test accuracy | MB sent | Messages | Seconds | Transfer | Waiting |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
-    for contender, s in summaries.items():
-        print(
-            f"| `{contender}` | {s['test_accuracy']:.2%} | {s['bytes_sent'] / 1e6:,.0f} "
-            f"| {s['messages_sent']:,} | {s['seconds']:.0f} | {s['transfer_seconds']:.1f} "
-            f"| {s['waiting_seconds']:.1f} |"
-        )
+    runs = [str(train(contender, Path(folder), overrides)) for contender in CONTENDERS]
+    shoal(["compare", *runs, "--markdown", f"--out={folder}", *(f"--show={key}" for key in SHOWN)])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from shoal import plugins
 from shoal.comm.group import prove_routes
@@ -82,6 +83,24 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.set_defaults(action=_check)
 
+    compare = commands.add_parser("compare", help="tabulate and draw the results of runs")
+    compare.add_argument("folder", nargs="+", type=Path, help="a run folder, or a folder of them")
+    compare.add_argument(
+        "--metric", help="default: test_accuracy, or test_perplexity for language models"
+    )
+    compare.add_argument(
+        "--target", help="such as 0.95; default: a value that three quarters of the runs reach"
+    )
+    compare.add_argument(
+        "--show", action="append", default=[], metavar="KEY", help="add a column from summary.json"
+    )
+    compare.add_argument(
+        "--out", type=Path, default="comparison", help="for CSV and figures; default: %(default)s"
+    )
+    compare.add_argument("--markdown", action="store_true", help="print the table as Markdown")
+    compare.add_argument("--no-figures", action="store_true", help="draw nothing")
+    compare.set_defaults(action=_compare)
+
     commands.add_parser("info", help="show what was built and is in use").set_defaults(action=_info)
     return parser
 
@@ -95,6 +114,20 @@ def _check(options: argparse.Namespace) -> None:
     from shoal.check.command import check  # Hydra is slow to import
 
     check(options.plugin, options.workers, options.timeout, options.cluster)
+
+
+def _compare(options: argparse.Namespace) -> None:
+    from shoal.compare.command import compare
+
+    compare(
+        [folder.expanduser() for folder in options.folder],
+        options.out.expanduser(),
+        metric=options.metric,
+        target=options.target,
+        extra=options.show,
+        markdown=options.markdown,
+        figures=not options.no_figures,
+    )
 
 
 def _list(options: argparse.Namespace) -> None:

@@ -18,7 +18,7 @@ class Status(NamedTuple):
 
 def read_status(folder: RunFolder) -> Status:
     if folder.status.exists():
-        recorded = json.loads(folder.status.read_text())
+        recorded = json.loads(folder.status.read_bytes())
         if recorded["state"] != "unfinished":
             return Status(recorded["state"], recorded["error"])
     return Status("finished" if folder.summary.exists() else "unfinished")

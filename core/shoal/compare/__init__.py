@@ -1,0 +1,1 @@
+"""`shoal compare`: tables and figures from run folders. It never imports TensorFlow."""
