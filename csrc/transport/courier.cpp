@@ -43,12 +43,16 @@ bool Courier::serve() {
     answers_.push_back({incoming_});
     listen();
   }
-  // A reader may order again before this side has seen its last answer finish.
-  std::set<int> served;
-  answers_.remove_if([&](Answer& answer) {
-    return served.insert(answer.order.reader).second && finishes(answer) &&
-           served.erase(answer.order.reader);
-  });
+  // A reader may order again before this side has seen its last answer finish. That one must let go
+  // of its data before the next takes any.
+  std::set<int> busy;
+  for (auto answer = answers_.begin(); answer != answers_.end();) {
+    if (busy.count(answer->order.reader) == 0 && finishes(*answer)) {
+      answer = answers_.erase(answer);
+    } else {
+      busy.insert(answer++->order.reader);
+    }
+  }
   return !answers_.empty();
 }
 

@@ -13,7 +13,8 @@ namespace shoal {
 
 class Courier {
  public:
-  // The bytes to answer `reader` with. They stay as they are until the last copy is dropped.
+  // The bytes to answer `reader` with. They stay as they are until the last copy is dropped,
+  // which is before that reader is answered again.
   using Shelf = std::function<Memory(int reader)>;
 
   Courier(MpiLibrary& library, int rank);

@@ -13,6 +13,8 @@ from socket import AF_UNIX, socket
 
 import cloudpickle
 
+from support.mpi import on_hosts
+
 DEADLINE = 120
 
 
@@ -21,7 +23,8 @@ class RemoteError(AssertionError):
 
 
 class Pool:
-    def __init__(self, size, environment=None):
+    def __init__(self, size, environment=None, launcher=None):
+        """`launcher` is the start of a command line that runs the rest on `size` workers."""
         self.size = size
         self.folder = tempfile.TemporaryDirectory()
         address = str(Path(self.folder.name, "socket"))
@@ -29,7 +32,9 @@ class Pool:
         tests = os.pathsep.join(
             [str(Path(__file__).parents[1]), *filter(None, [os.getenv("PYTHONPATH")])]
         )
-        launcher = [sys.executable, "-m", "shoal", "run", "-n", str(size)]
+        if launcher is None and os.getenv("TEST_OVER_MPI"):
+            launcher = on_hosts(("abbcccdddd" * size)[:size])
+        launcher = launcher or [sys.executable, "-m", "shoal", "run", "-n", str(size)]
         with socket(AF_UNIX) as server, self.log.open("wb") as log:
             server.bind(address)
             server.listen(size)

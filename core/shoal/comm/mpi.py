@@ -7,7 +7,7 @@ import ctypes
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -42,6 +42,11 @@ def describe() -> str:
 def membership() -> Membership | None:
     """None unless this process has joined through MPI."""
     return _membership
+
+
+def hosts_of(processes: Iterable[int]) -> list[int]:
+    """The number of each one's real host."""
+    return [_membership.cluster.hosts[process] if _membership else 0 for process in processes]
 
 
 def join() -> Membership:

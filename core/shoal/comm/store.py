@@ -20,10 +20,8 @@ class Store:
         self.group = group
         self.id = next(_ids)
         nbytes = sum(length + -length % native.cache_line for length in lengths)
-        network, hosts = None, [0] * group.size
-        if membership := mpi.membership():
-            network = membership.network
-            hosts = [membership.cluster.hosts[member] for member in group.members]
+        membership, hosts = mpi.membership(), mpi.hosts_of(group.members)
+        network = membership.network if membership else None
         host = hosts[group.rank]
         maker = hosts.index(host)
         file = None

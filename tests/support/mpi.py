@@ -1,0 +1,20 @@
+"""Starts MPI ranks on this machine that take each other to be on the hosts that a test names."""
+
+import shutil
+import sys
+from pathlib import Path
+
+MPICH = [str(Path(sys.executable).with_name("mpiexec"))]
+
+# Debian's names for its Open MPI. It stays on the loopback interface.
+OPEN_MPI = shutil.which("mpiexec.openmpi") and [
+    *("env", "MPI4PY_LIBMPI=libmpi.so.40", "mpiexec.openmpi"),
+    *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+    *("--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"),
+]
+
+
+def on_hosts(hosts, mpiexec=MPICH):
+    """The start of a command line. Each letter of `hosts` is a rank's host."""
+    script = 'rank=${PMI_RANK:-$OMPI_COMM_WORLD_RANK}; SHOAL_HOST=${0:$rank:1} exec "$@"'
+    return [*mpiexec, "-n", str(len(hosts)), "bash", "-c", script, hosts]
