@@ -97,6 +97,18 @@ def test_the_trained_model_outlives_a_change_of_workers(workers, tmp_path, befor
         assert_close(workers(after).run(work, algorithm, False)[0], expected)
 
 
+def test_an_optimizer_alone_brings_the_weights_that_it_trains(workers, tmp_path):
+    def work(path):
+        model, optimizer, train = begin("sync_sgd", 0)
+        train([0])
+        shoal.save_checkpoint(path, optimizer)
+        other, optimizer, _ = begin("sync_sgd", 1)
+        assert shoal.restore_checkpoint(path, optimizer) == {}
+        return values(model.weights), values(other.weights)
+
+    assert_agree(workers(2).run(work, tmp_path / "state")[1])
+
+
 def test_fit_continues_from_a_callbacks_checkpoint(workers, tmp_path):
     def fit(seed, path):
         model = network(seed, keras.layers.Dropout(0.5, seed=seed))

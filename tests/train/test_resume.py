@@ -200,6 +200,7 @@ def test_a_signal_a_resize_and_new_batch_sizes_skip_and_repeat_nothing(train, tm
     assert sorted(i for part in before + after for i in part) == sorted([*range(101)] * 2)
     summary, rows = outcome(path)
     assert [row["samples"] for row in rows] == [101, 202] and summary["workers"] == 3
+    assert summary["shard_sizes"] == [67, 34]
     stored = RunFolder(path).read_settings()
     assert (stored["workers"], stored["sharding"]["shards"], stored["resume"]) == (3, 2, None)
 

@@ -10,7 +10,7 @@ from keras.src.random.seed_generator import global_seed_generator
 
 from shoal.checkpoint.state import Arrays, WorkerState
 from shoal.checkpoint.transfer import together
-from shoal.errors import CheckpointError
+from shoal.errors import CheckpointError, ConfigError
 from shoal.sync import snapshots
 from shoal.sync import variables as tools
 from shoal.sync.model import optimizers_of
@@ -25,12 +25,13 @@ _NAMES = "algorithm_names"
 
 def capture(target: Any, variables: Iterable[Any] = ()) -> WorkerState:
     """The state of what `distribute` returned, and of further variables. It takes no collective."""
+    algorithms = _algorithms(target)
     _build_optimizer(target)
     named = _named(target, variables)
     if generator := global_state.get_global_attribute("global_seed_generator"):
         named[_GLOBAL_SEED] = tools.raw(generator.state)
     arrays = {name: np.asarray(variable.numpy()) for name, variable in named.items()}
-    arrays[_NAMES] = np.frombuffer(_algorithms(target).encode(), np.uint8)
+    arrays[_NAMES] = np.frombuffer(algorithms.encode(), np.uint8)
     merges: dict[str, Merge] = dict.fromkeys(arrays, "mean")
     declared = snapshots.merges(target)
     for name, array in snapshots.read(target, None, empty_windows=False).items():
@@ -80,6 +81,11 @@ def _check(target: Any, variables: Sequence[Any], arrays: Arrays, source: str) -
 
 def _algorithms(target: Any) -> str:
     synchronizers = synchronizers_of(target, "A checkpoint")
+    if not isinstance(target, keras.Model | keras.Optimizer):
+        raise ConfigError(
+            f"A checkpoint takes a model or an optimizer of Keras 3, and not this "
+            f"{type(target).__name__}. Save its state with shoal.algorithm_state."
+        )
     return ", ".join(type(synchronizer.algorithm).__name__ for synchronizer in synchronizers)
 
 
@@ -95,8 +101,9 @@ def _named(target: Any, variables: Iterable[Any]) -> dict[str, Variable]:
     """By position, because Keras numbers its names through the whole process."""
     is_model = isinstance(target, keras.Model)
     optimizers = optimizers_of(target) if is_model else [target]
+    own = target.variables if is_model else target._trainable_variables
     parts = {
-        "model": [*(target.variables if is_model else ()), *variables],  # with dropout's seeds
+        "model": [*variables, *own],  # a model's include the seeds of dropout
         "optimizer": [variable for optimizer in optimizers for variable in optimizer.variables],
     }
     return {

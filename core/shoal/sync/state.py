@@ -50,7 +50,8 @@ class PerWorker(State):
     """State that differs between workers.
 
     `merge` says what becomes of it when its worker leaves: it is added to a remaining worker's
-    ("sum"), averaged with that ("mean"), or forgotten ("drop").
+    ("sum"), blended into theirs so that the mean over workers stays ("mean"), or forgotten
+    ("drop"). A worker that joins gets the mean for "mean", and otherwise starts afresh.
     """
 
     mark = "per_worker"

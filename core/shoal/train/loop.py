@@ -27,8 +27,9 @@ def run(config: Config, folder: RunFolder, algorithm: shoal.Algorithm, dataset: 
         with (
             shoal.timeline(folder.timeline) if config.measure.timeline else contextlib.nullcontext()
         ):
-            if signal := loop.train(reporter):
-                raise SystemExit(128 + signal)
+            signal = loop.train(reporter)
+        if signal:
+            raise SystemExit(128 + signal)
         shoal.average(learner.model)
         if shoal.rank() == 0:
             learner.model.save(folder.model)
@@ -120,7 +121,9 @@ class Loop:
         row = dict(self.progress.row)
         steps, epochs = row.pop("step"), row.pop("epoch")
         speed = {"samples_per_second": row["samples"] / row["seconds"]}
-        return {"steps": steps, "epochs": epochs, "workers": shoal.size(), **speed, **row}
+        summary = {"steps": steps, "epochs": epochs, "workers": shoal.size(), **speed, **row}
+        sizes = self.progress.position.sizes.tolist()
+        return summary | ({"shard_sizes": sizes} if len(sizes) > 1 else {})
 
     def _start_measuring(self) -> None:
         meter = self.learner.meter
