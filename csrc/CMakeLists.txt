@@ -16,6 +16,7 @@ add_library(shoal_objects OBJECT
   transport/channels.cpp
   transport/courier.cpp
   transport/cuda_ipc.cpp
+  transport/emulated.cpp
   transport/heartbeat.cpp
   transport/mpi.cpp
   transport/mpi_library.cpp
@@ -23,7 +24,8 @@ add_library(shoal_objects OBJECT
   transport/region.cpp
   transport/shared_file.cpp
   transport/shared_memory.cpp
-  transport/signature.cpp)
+  transport/signature.cpp
+  transport/virtual_network.cpp)
 target_include_directories(shoal_objects PUBLIC .)
 target_compile_options(shoal_objects PRIVATE -fno-semantic-interposition)
 target_link_libraries(shoal_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -91,7 +93,7 @@ endif()
 if(SHOAL_PYTHON)
   pybind11_add_module(_native NO_EXTRAS
     python/arrays.cpp python/dlpack.cpp python/kernels.cpp python/module.cpp
-    python/network.cpp)
+    python/emulation.cpp python/network.cpp)
   set_target_properties(_native PROPERTIES UNITY_BUILD ON)
   target_compile_definitions(_native PRIVATE SHOAL_TENSORFLOW_VERSION="${tensorflow_version}")
   target_link_libraries(_native PRIVATE shoal_core)

@@ -17,6 +17,7 @@ from shoal.comm.collectives import (
     send,
     start_all_reduce,
 )
+from shoal.comm.emulation import emulate, emulated_network
 from shoal.comm.group import Group, set_topology, world
 from shoal.comm.kernels import blend, cast, dot, squared_norm
 from shoal.comm.mesh import Mesh, mesh
@@ -102,6 +103,8 @@ __all__ = [
     "distribute",
     "dot",
     "download",
+    "emulate",
+    "emulated_network",
     "examples",
     "exchange",
     "flush",

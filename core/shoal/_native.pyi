@@ -51,6 +51,7 @@ class Group:
     @property
     def seconds_waiting(self) -> float: ...
     def set_timeline(self, file: int, /) -> int: ...
+    def emulate(self, network: VirtualNetwork | None, /) -> None: ...
     def set_topology(
         self,
         fingerprint: int,
@@ -99,6 +100,30 @@ class SharedFile:
     def __init__(self, path: str, /) -> None: ...
     @property
     def path(self) -> str: ...
+
+class VirtualNetwork:
+    def __init__(
+        self,
+        file: SharedFile,
+        rank: int,
+        hosts: Sequence[int],
+        slow_worker: int,
+        factor: float,
+        delay: float,
+        period: float,
+        probability: float,
+        seed: int,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def create_file(size: int, origin: float, /) -> SharedFile: ...
+    def set_links(
+        self, links: Sequence[tuple[float, float, float, bool]], bandwidths: Sequence[float], /
+    ) -> None: ...
+    def carry(
+        self, source: int, destination: int, nbytes: int, ready: float, past: float, draw: int, /
+    ) -> float: ...
+    def lag(self, since: float, now: float, /) -> float: ...
 
 class Store:
     def __init__(

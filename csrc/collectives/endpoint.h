@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "collectives/meter.h"
+#include "transport/emulated.h"
 
 namespace shoal {
 
@@ -50,6 +51,8 @@ class Endpoint {
 
   const std::unique_ptr<Transport> transport;
   const std::shared_ptr<Meter> meter;
+  Emulated emulated{*transport};
+  std::atomic<Transport*> in_use{transport.get()};  // by collectives: one of those two
   // The collectives so far, by the key of their members. Only the holder of a turn uses it.
   std::map<uint32_t, uint64_t> sequences;
 

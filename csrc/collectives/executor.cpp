@@ -94,6 +94,7 @@ double Executor::run(const Plan& plan, const Pass& pass) {
     for (size_t segment = std::min(tick / stride + 1, segments); segment-- > oldest;) {
       const uint32_t age = tick - segment * stride, lag = limits_.lag;
       if (age % lag != 0) continue;
+      transport_.turn_to(segment);
       const size_t offset = segment * length;
       const size_t limit = std::min(offset + length, pass.chunk_length);
       for (const Action& action : plan.stages[age / lag]) {

@@ -57,6 +57,7 @@ double GpuPath::run(const Collective& collective, const Plan& plan, const Plan& 
 // What runs the call on the GPU, which it sets up at first. Empty if the host is to run it.
 GpuPath::Engine GpuPath::choose(const Collective& collective, const Plan& plan,
                                 const Plan& all_reduce, const std::string& nccl, Queue& queue) {
+  if (transport_.is_emulated()) return {};
   const Device& device = collective.device;
   const auto meet = [&](double weight) { return host_.meet(all_reduce, weight); };
   if (!nccl.empty() && Handover::handles(collective)) {

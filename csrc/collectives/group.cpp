@@ -25,7 +25,7 @@ std::string describe_peer(int64_t rank) {
 // One list of members, and what runs their collectives.
 struct Group::Team {
   Team(Endpoint& endpoint, std::vector<int> members)
-      : view(*endpoint.transport, std::move(members)),
+      : view(endpoint.in_use, std::move(members)),
         sequence(endpoint.sequences[view.key()]),
         host(view, {}),
         gpu(view, host),
@@ -108,6 +108,12 @@ void Group::set_members(std::vector<int> members, const Cancelled& cancelled) {
   std::atomic_store(&team_, std::make_shared<Team>(*endpoint_, std::move(members)));
   rank_ = team_->rank();
   size_ = team_->size();
+}
+
+void Group::emulate(std::shared_ptr<VirtualNetwork> network, const Cancelled& cancelled) {
+  const Turn turn(*endpoint_, endpoint_->take_ticket(), cancelled);
+  endpoint_->emulated.set_network(network);
+  endpoint_->in_use = network ? &endpoint_->emulated : endpoint_->transport.get();
 }
 
 double Group::run(const Collective& collective, const Cancelled& cancelled) {
@@ -283,7 +289,7 @@ double Group::Team::follow(const Collective& collective, const Plan& plan, size_
     run(exchange_plan(rank(), collective.to, collective.source));
   } else if (collective.buffers.empty()) {
     return host.meet(all_reduce, collective.weight);
-  } else if (topology.native && own_sum && collective.device.is_host() &&
+  } else if (topology.native && own_sum && !view.is_emulated() && collective.device.is_host() &&
              Handover::handles(collective)) {
     if (!native) native.emplace(own_sum, size());
     return native->all_reduce(collective,

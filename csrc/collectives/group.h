@@ -62,6 +62,10 @@ class Group {
   void set_topology(Topology topology, const Cancelled& cancelled = {});
   void set_members(std::vector<int> members, const Cancelled& cancelled = {});
 
+  // For all the groups of the process, from the same point on every rank. Null ends it.
+  void emulate(std::shared_ptr<VirtualNetwork> network, const Cancelled& cancelled = {});
+  std::shared_ptr<Emulated> emulated() const { return {endpoint_, &endpoint_->emulated}; }
+
   // Both return the total weight. run() works on the calling thread. start() works on another, and
   // the buffers and the group must outlive the future.
   double run(const Collective& collective, const Cancelled& cancelled = {});

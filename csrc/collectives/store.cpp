@@ -110,7 +110,13 @@ Registry<Store>& Store::registry() {
   return stores;
 }
 
-void Store::publish(const Collective& values, int64_t version) {
+void Store::emulate_with(std::shared_ptr<Emulated> emulated, std::vector<int> members) {
+  emulated_ = std::move(emulated);
+  members_ = std::move(members);
+}
+
+void Store::publish(const Collective& values, int64_t version, const Cancelled& cancelled) {
+  if (emulated_) emulated_->dawdle(cancelled);
   const Clock::time_point start = Clock::now();
   const size_t payload = checked_payload(values);
   slots_->write([&](std::byte* place) {
@@ -126,6 +132,7 @@ void Store::publish(const Collective& values, int64_t version) {
 
 int64_t Store::fetch(const Collective& values, int64_t peer, double a, double b,
                      const Cancelled& cancelled) {
+  if (emulated_) emulated_->dawdle(cancelled);
   const Clock::time_point start = Clock::now();
   const size_t payload = checked_payload(values);
   if (peer < 0 || peer >= size_) {
@@ -135,6 +142,7 @@ int64_t Store::fetch(const Collective& values, int64_t peer, double a, double b,
   for (const Buffer& buffer : values.buffers) {
     if (!copy) numeric_index(buffer.dtype);  // refuse before writing any
   }
+  const double answered = emulated_ ? emulated_->ask(members_[peer], payload, cancelled) : 0;
   const Memory slot = read(peer, cancelled);
   const Label& label = *reinterpret_cast<const Label*>(slot.get());
   if (!label.written) {
@@ -154,6 +162,7 @@ int64_t Store::fetch(const Collective& values, int64_t peer, double a, double b,
     }
     place += round_up(length(buffer), kCacheLine);
   }
+  if (answered > 0) emulated_->sleep_until(answered, cancelled);
   const Traffic traffic = peer == rank_ ? Traffic{} : Traffic{payload, 1, {}};
   meter_->add({Meter::kStore, "fetch", label.version, start, traffic, payload, false});
   return label.version;

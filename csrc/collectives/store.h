@@ -11,6 +11,7 @@
 #include "collectives/collective.h"
 #include "collectives/meter.h"
 #include "collectives/registry.h"
+#include "transport/emulated.h"
 #include "transport/shared_file.h"
 
 namespace shoal {
@@ -32,8 +33,11 @@ class Store {
 
   static Registry<Store>& registry();
 
+  // `members` are this store's ranks in the transport.
+  void emulate_with(std::shared_ptr<Emulated> emulated, std::vector<int> members);
+
   // One thread of each rank calls these at a time.
-  void publish(const Collective& values, int64_t version);
+  void publish(const Collective& values, int64_t version, const Cancelled& cancelled = {});
   // Each output becomes a * input + b * the peer's value, or the peer's value itself if a, b =
   // 0, 1. Returns the number that the peer gave that version.
   int64_t fetch(const Collective& values, int64_t peer, double a, double b,
@@ -53,6 +57,8 @@ class Store {
   const std::vector<Address> addresses_;
   std::shared_ptr<Slots> slots_;  // which the network keeps too
   Memory fetched_;                // from another host
+  std::shared_ptr<Emulated> emulated_;
+  std::vector<int> members_;
 };
 
 }  // namespace shoal

@@ -8,6 +8,7 @@
 #include "collectives/store.h"
 #include "cuda/runtime.h"
 #include "python/arrays.h"
+#include "python/emulation.h"
 #include "python/kernels.h"
 #include "python/network.h"
 #include "transport/network.h"
@@ -277,6 +278,10 @@ PYBIND11_MODULE(_native, module) {
           [](const Group& group) { return seconds(group.meter()->transferring()); })
       .def("set_timeline", [](Group& group, int file) { return group.meter()->set_timeline(file); })
       .def("set_topology", set_topology)
+      .def("emulate",
+           [](Group& group, std::shared_ptr<VirtualNetwork> network) {
+             interruptible([&](const Cancelled& cancelled) { group.emulate(network, cancelled); });
+           })
       .def("all_reduce", all_reduce)
       .def("run", run);
 
@@ -286,6 +291,8 @@ PYBIND11_MODULE(_native, module) {
       .def(py::init<std::string>())
       .def_property_readonly("path", &SharedFile::path);
 
+  bind_virtual_network(module);
+
   py::class_<Store, std::shared_ptr<Store>>(module, "Store")
       .def(py::init([](uint32_t id, std::shared_ptr<SharedFile> file, const Group& group,
                        size_t bytes, std::shared_ptr<Network> network,
@@ -293,6 +300,7 @@ PYBIND11_MODULE(_native, module) {
         auto store =
             std::make_shared<Store>(std::move(file), group.rank(), group.size(), bytes,
                                     group.meter(), std::move(network), std::move(addresses));
+        store->emulate_with(group.emulated(), group.members());
         Store::registry().add(id, store);
         return store;
       }))

@@ -164,7 +164,7 @@ struct Communication {
       *answers.number =
           store->fetch(call, whole_number(numbers[0], "a rank"), numbers[1], numbers[2], stop);
     } else {
-      store->publish(call, whole_number(numbers[0], "a version"));
+      store->publish(call, whole_number(numbers[0], "a version"), stop);
       *answers.number = numbers[0];
     }
   }

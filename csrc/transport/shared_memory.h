@@ -27,6 +27,7 @@ class SharedMemory : public Transport {
   void release(int peer) override;
   void forward(int peer, const std::vector<int>& peers, size_t bytes, double weight) override;
   void abort(const std::string& reason) override;
+  void check_group() const final;
   std::unique_ptr<Transport> for_gpu(const Device& device) override;
 
   const std::byte* outboxes() const { return region_->outboxes(); }
@@ -71,7 +72,6 @@ class SharedMemory : public Transport {
   template <class Ready>
   void await_slowly(int peer, uint64_t sequence, const Ready& ready, Clock::time_point start);
   bool has_left(int peer, uint64_t sequence) const;
-  void check_group() const;
   void check_members();
   void check_cycle(const Wait& wait);
   std::optional<Signature> announced_here(int peer) const;

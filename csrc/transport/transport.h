@@ -56,10 +56,14 @@ class Transport {
   virtual Limits limits() const = 0;
   virtual Traffic sent() const = 0;
   virtual uint64_t bytes_sent_to(int peer) const = 0;
+  virtual bool is_emulated() const { return false; }  // then no data may go round it
 
   // Opens a collective. Its messages carry `signature`, and receive() accepts no other.
   // `cancelled` must outlive the collective.
   virtual void begin(const Signature& signature, const Cancelled& cancelled) = 0;
+
+  // Names the segment of the pass that the next messages belong to.
+  virtual void turn_to(size_t /*segment*/) {}
 
   // Returns memory for the next message, which the caller fills and then sends to `peers`.
   virtual std::byte* reserve(const std::vector<int>& peers, size_t bytes) = 0;
@@ -77,6 +81,8 @@ class Transport {
 
   // Fails the group on every rank, for good.
   virtual void abort(const std::string& reason) = 0;
+  // Throws if the group has failed.
+  virtual void check_group() const {}
 
   // Returns a transport between the same ranks whose messages are on their GPUs, and which shares
   // this one's collectives and counts. Every rank calls it at the same point of a collective.

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import operator
 import os
 import threading
@@ -151,6 +152,12 @@ class Group:
             self._planned = {(kind, root) for kind, root in self._planned if root < self.size}
         self.set_topology(self.topology)
 
+    def set_hosts(self, processes: Cluster) -> None:
+        """Plan this group and its subgroups anew, with the job's processes on these hosts."""
+        for group in self.with_subgroups():
+            group._processes = processes
+            group.set_topology(group.topology)
+
     def set_topology(self, topology: Topology) -> None:
         """Route later collectives, traced ones too. Every rank switches at the same point."""
         if self.rank < 0:
@@ -161,14 +168,9 @@ class Group:
         cluster = self.cluster
         schedules = prove_routes(topology, cluster)
         gossip = prove_gossip(topology, cluster, schedules)
-        text = repr(
-            (
-                schedules,
-                [graph.edges for graph in gossip.graphs],
-                bool(topology.nccl),
-                topology.native,
-            )
-        )
+        routes = {str(least): schedule.rounds for least, schedule in schedules.items()}
+        edges = [graph.edges for graph in gossip.graphs]
+        text = json.dumps([routes, edges, bool(topology.nccl), topology.native])
         fingerprint = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
         mixes = gossip.plans(self.rank, push=False), gossip.plans(self.rank, push=True)
         with self._lock:
