@@ -1,4 +1,7 @@
-"""The CPU time of one worker's set_topology("auto") on 128 hosts of 8: python -m benchmarks.planning"""
+"""The CPU time of one worker's set_topology("auto") on 128 hosts of 8.
+
+python -m benchmarks.planning
+"""
 
 import time
 

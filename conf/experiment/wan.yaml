@@ -1,6 +1,6 @@
 # @package _global_
 # Three algorithms that save communication, against sync_sgd, between three distant sites:
-#   shoal train -m experiment=wan hydra.sweep.dir=wan && shoal compare wan --target 0.85
+#   shoal train -m experiment=wan hydra.sweep.dir=wan && shoal compare wan --target 0.75
 defaults:
   - override /network: wan
   - override /model: cnn
@@ -9,11 +9,14 @@ defaults:
 workers: 3
 
 train:
-  steps: 60
+  steps: 50
   evaluate_every: 10
+
+checkpoint:
+  enabled: false
 
 hydra:
   sweeper:
     params:
       seed: 0,1,2
-      optimizer: sync_sgd,gossip,powersgd,diloco
+      optimizer: sync_sgd,gossip,powersgd,short/diloco

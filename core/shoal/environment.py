@@ -20,6 +20,7 @@ HOST = "SHOAL_HOST"  # the name by which the job knows this host
 MPI = "SHOAL_MPI"  # 1 if the workers join through MPI
 REGION = "SHOAL_REGION"  # the shared memory of this host's workers, by local rank
 REPORTS = "SHOAL_REPORTS"
+NETWORK = "SHOAL_NETWORK"  # the settings of an emulated one, as JSON
 RESTARTS = "SHOAL_RESTART_COUNT"
 
 # Set by the launcher too, or by the user of another one.

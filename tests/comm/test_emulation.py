@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import time
 
 import numpy as np
@@ -13,6 +14,7 @@ import shoal
 from shoal.comm import conditions
 from shoal.comm.emulation import Network
 from shoal.native import native
+from support.commands import SHOAL, run
 from support.pool import Pool
 
 MB = 10**6
@@ -66,7 +68,10 @@ def test_links_differ_and_change():
         {"hosts": [0, 2], "bandwidth": "100MB/s", "latency": "1ms"},
         {"hosts": 3, "bandwidth": "2MB/s", "latency": "1s"},
     ]
-    network, clock = ranks(4, latency="10ms", bandwidth="10MB/s", links=links), iter(range(0, 99, 3))
+    network, clock = (
+        ranks(4, latency="10ms", bandwidth="10MB/s", links=links),
+        iter(range(0, 99, 3)),
+    )
 
     def times():
         pairs = zip([(0, 1), (1, 0), (2, 0), (1, 2), (1, 3)], clock, strict=False)
@@ -256,3 +261,31 @@ def test_a_signal_ends_every_ranks_wait_for_the_network():
 
     with contextlib.closing(Pool(2)) as pool:
         assert "rank 0 was interrupted" in pool.run(check)[1]
+
+
+def test_a_fetch_takes_a_round_trip_and_its_bytes(emulating):
+    def check():
+        import tensorflow as tf
+
+        weights = tf.Variable(np.full(250_000, shoal.rank(), np.float32))
+        optimizer = shoal.distribute(tf.keras.optimizers.SGD(0.0), "pair_averaging")
+        optimizer.apply([tf.zeros_like(weights)], [weights])
+        shoal.emulate(latency="100ms", bandwidth="10MB/s")
+        start, end = timed(optimizer.apply, [tf.zeros_like(weights)], [weights])
+        return end - start
+
+    assert min(emulating(2).run(check)) >= 0.3
+
+
+def test_a_script_is_run_on_a_network_from_a_file(tmp_path):
+    file = tmp_path / "my network.yaml"
+    file.write_bytes("latency: 2 ms\r\nhosts: [0, 1, 0]\r\n".encode("utf-8-sig"))
+    program = (
+        "import shoal, sys\n"
+        "with shoal.timeline(sys.argv[1]): print(shoal.world().cluster.hosts, shoal.all_reduce(1))"
+    )
+    timeline, text = tmp_path / "timeline.json", "2 hosts, latency 2 ms, bandwidth 1Gbit"
+    network = ["--network", file, "--network", "bandwidth=1Gbit"]
+    done = run(*SHOAL, "run", "-n", "3", *network, sys.executable, "-c", program, timeline)
+    assert done.stdout.count("(0, 1, 0) 3") == 3 and f"emulated network: {text}" in done.stderr
+    assert f"rank 2 (emulated: {text})" in timeline.read_text()

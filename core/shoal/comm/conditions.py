@@ -90,6 +90,13 @@ class Slow(_Section):
     period: _Time = "1s"
     probability: Annotated[float, Field(ge=0, le=1)] = 1
 
+    @pydantic.field_validator("workers", mode="before")
+    @classmethod
+    def _knows_the_word(cls, workers: Any) -> Any:
+        if isinstance(workers, str) and workers != "random":
+            raise ValueError("Give a rank, a list of ranks, or random")
+        return workers
+
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if seconds(self.period) < 1e-3:

@@ -111,6 +111,7 @@ def emulate(
 
 def emulated_network() -> Network | None:
     """The network that is being emulated, if any. As text, it says what it is."""
+    world()  # which starts the launcher's
     return _current
 
 
@@ -122,7 +123,9 @@ def start(conditions: "Conditions", group: Group, seed: int = 0) -> Network | No
         return None
     if joined := mpi.membership():
         require_one_host(description, len(joined.cluster.members))
-    file = native.VirtualNetwork.create_file(group.size, time.monotonic()) if group.rank == 0 else None
+    file = (
+        native.VirtualNetwork.create_file(group.size, time.monotonic()) if group.rank == 0 else None
+    )
     told = gather_objects([conditions.model_dump(), seed, file and file.path], group)
     for rank, theirs in enumerate(told):
         if theirs[:2] != told[0][:2]:

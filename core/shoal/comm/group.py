@@ -226,7 +226,7 @@ def world() -> Group:
     global _world
     if _world is None:
         with _joining:
-            _world = _world or _join()
+            _world = _world or _emulating(_join())
     return _world
 
 
@@ -258,6 +258,14 @@ def _join() -> Group:
     else:
         region = native.Region(size=1, cores=1, timeout=0)
     return Group(native.Group(0, region, environment.rank()), topology)
+
+
+def _emulating(group: Group) -> Group:
+    if settings := os.environ.get(environment.NETWORK):
+        from shoal.comm import conditions, emulation  # which build on this module
+
+        emulation.start(conditions.check(json.loads(settings)), group)
+    return group
 
 
 def _leave_after_fork() -> None:

@@ -19,6 +19,7 @@ import numpy as np
 
 from shoal.comm import mpi
 from shoal.comm.collectives import barrier, broadcast, receive, send
+from shoal.comm.emulation import emulated_network
 from shoal.comm.group import Group, world
 from shoal.comm.objects import gather_objects
 from shoal.errors import ConfigError, DataError
@@ -75,7 +76,7 @@ def timeline(path: str | os.PathLike[str]) -> Iterator[None]:
     with tempfile.TemporaryFile() if apart else path.open("ab", buffering=0) as file:
         first = _compare_clocks(group, hosts)
         writer = _Writer(file.fileno(), group.rank)
-        writer.name("process", f"rank {group.rank}")
+        writer.name("process", _title(group.rank))
         for track, name in _TRACKS.items():
             writer.name("thread", name, track)
         group.handle.set_timeline(writer.file)
@@ -95,7 +96,7 @@ def timeline(path: str | os.PathLike[str]) -> Iterator[None]:
                 if length:
                     theirs = receive(np.empty(length, np.uint8), rank, group=group)
                     writer.append(theirs.tobytes())
-            writer.name("process", "rank 0", end="\n]\n")
+            writer.name("process", _title(0), end="\n]\n")
         errors += gather_objects(writer.error, group)  # and now the file is whole
     if any(errors):
         raise DataError(f"the timeline {path} is incomplete: {os.strerror(max(errors))}")
@@ -140,6 +141,11 @@ def _on_the_first_clock(file: IO[bytes], readings: tuple[tuple[float, float], ..
     for event, start in zip(timed, starts + np.interp(starts, times, leads), strict=True):
         event["ts"] = round(float(start), 3)
     return "".join(f"{json.dumps(event)},\n" for event in events).encode()
+
+
+def _title(rank: int) -> str:
+    network = emulated_network()
+    return f"rank {rank} (emulated: {network})" if network else f"rank {rank}"
 
 
 def _shown(value: Any) -> Any:

@@ -136,6 +136,8 @@ class Loop:
 
     def _update(self) -> None:
         progress, learner, batching = self.progress, self.learner, self.batching
+        if network := shoal.emulated_network():
+            network.advance_to(progress.step)
         position = progress.position
         layout = batching.global_batch_size, shoal.mesh().data.rank, shoal.mesh().data.size
         if self._reading != (position.epoch, layout):  # what was read ahead is of no use
@@ -163,6 +165,8 @@ class Loop:
 
     def _log(self, reporter: Reporter, evaluate: bool) -> None:
         progress, learner = self.progress, self.learner
+        # Times add up, so a run that is resumed without its network stays marked.
+        emulated = shoal.emulated_network() or progress.row.get("emulated")
         with shoal.span("evaluate" if evaluate else "log"):
             progress.row = {
                 "step": progress.step,
@@ -171,6 +175,7 @@ class Loop:
                 **learner.meter.read(),
                 **learner.training_metrics(),
                 **(learner.evaluate() if evaluate else {}),
+                **({"emulated": str(emulated)} if emulated else {}),
             }
             reporter.log(progress.row)
 
