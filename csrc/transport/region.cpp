@@ -135,7 +135,11 @@ void Region::set_status(int rank, const Status& status) {
 
 void Region::fail(const Failure& failure) {
   uint32_t state = kHealthy;
-  if (!header_->failure_state.compare_exchange_strong(state, kBeingWritten)) return;
+  if (!header_->failure_state.compare_exchange_strong(state, kBeingWritten)) {
+    // So that the caller reports the first failure too. Its writer may be killed before it is done.
+    for (int tries = 0; tries < 1000 && header_->failure_state != kFailed; ++tries) usleep(1000);
+    return;
+  }
   header_->exited_rank = failure.exited_rank;
   std::snprintf(header_->reason, sizeof header_->reason, "%s", failure.reason.c_str());
   header_->failure_state = kFailed;
