@@ -313,6 +313,38 @@ def test_sma_with_accumulation_compiles_when_shoal_is_imported_late(tmp_path):
     assert "cuInit" not in result.stderr and "oneDNN" not in result.stderr
 
 
+def test_ops_on_a_second_device_keep_their_order_and_update_its_variables(own_workers):
+    def work():
+        import keras
+
+        two = [tf.config.LogicalDeviceConfiguration()] * 2  # standing in for a CPU and a GPU
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], two)
+        with tf.device("CPU:1"):
+            x = keras.Variable([8.0])
+        optimizer = shoal.distribute(keras.optimizers.SGD(1.0), "sma", alpha=0.5)
+
+        @tf.function
+        def step(gradient):
+            optimizer.apply([gradient], [x])
+            with tf.device("CPU:1"):
+                there = shoal.all_reduce(gradient)
+            return there, shoal.all_reduce(tf.constant(1))
+
+        for _ in range(2):
+            there, here = step(tf.constant([2.0 + 4 * shoal.rank()]))
+        return x.numpy().item(), there.numpy().item(), int(here)
+
+    assert own_workers(2).run(work) == [(3, 8, 2), (-3, 8, 2)]
+
+
+def test_the_ops_have_gpu_kernels():
+    from tensorflow.python.framework.kernels import get_registered_kernels_for_op
+
+    for op in ("Communicate", "Blend", "Dot", "Cast"):
+        kernels = get_registered_kernels_for_op(f"Shoal{op}").kernel
+        assert {"GPU", "XLA_GPU_JIT"} <= {kernel.device_type for kernel in kernels}
+
+
 def test_another_tensorflow_is_a_clear_error(tmp_path):
     write(tmp_path / "tensorflow.py", "__version__ = '2.19.0'")
     result = run(sys.executable, "-c", "import shoal.ops", PYTHONPATH=tmp_path)

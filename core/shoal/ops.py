@@ -1,5 +1,6 @@
 """Shoal's TensorFlow ops. Importing this imports TensorFlow."""
 
+import contextlib
 import functools
 import weakref
 import zlib
@@ -37,7 +38,7 @@ _groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary
 
 
 class InPlace(list[Any]):
-    """Resource variables on the CPU. An op on them assigns them itself, and returns no tensors."""
+    """Resource variables on one device. An op on them assigns them, and returns no tensors."""
 
 
 class Outcome(NamedTuple):
@@ -159,21 +160,22 @@ def communicate(
     _groups[group.handle.id] = group
     order = _order()
     position, label = _place_in_session()
-    results, answer, norms, _ = _library.shoal_communicate(
-        [variable.handle for variable in values] if in_place else values,
-        _vector(numbers),
-        order,
-        E=types,
-        R=[] if in_place or kind in ("publish", "send") else types,
-        kind=kind,
-        reduction=op,
-        wire=wire or "unchanged",
-        root=root,
-        target=target,
-        label=0 if kind in ("publish", "fetch") else label,  # these two must match each other
-        position=position,
-        overwrite=overwrite,
-    )
+    with tf.device(values[0].device) if in_place and values else contextlib.nullcontext():
+        results, answer, norms, _ = _library.shoal_communicate(
+            [variable.handle for variable in values] if in_place else values,
+            _vector(numbers),
+            order,
+            E=types,
+            R=[] if in_place or kind in ("publish", "send") else types,
+            kind=kind,
+            reduction=op,
+            wire=wire or "unchanged",
+            root=root,
+            target=target,
+            label=0 if kind in ("publish", "fetch") else label,  # these two must match each other
+            position=position,
+            overwrite=overwrite,
+        )
     return Outcome(list(results), answer, norms)
 
 
@@ -246,7 +248,7 @@ def _order() -> Tensor:
 
 @functools.cache
 def _eager_order() -> Any:
-    with tf.init_scope(), tf.device("CPU"):
+    with tf.init_scope(), tf.device(None):  # the default one, where XLA needs to find it
         return tf.Variable(0, dtype=tf.int64, trainable=False, name="shoal_order")
 
 

@@ -11,6 +11,7 @@
 #include "collectives/collective.h"
 #include "collectives/meter.h"
 #include "collectives/registry.h"
+#include "kernels/mirror.h"
 #include "transport/emulated.h"
 #include "transport/shared_file.h"
 
@@ -42,6 +43,8 @@ class Store {
   // 0, 1. Returns the number that the peer gave that version.
   int64_t fetch(const Collective& values, int64_t peer, double a, double b,
                 const Cancelled& cancelled = {});
+
+  Mirror mirror;  // for weights on a GPU: see through_host.h
 
  private:
   class Slots;

@@ -3,6 +3,7 @@
 
 #include "collectives/group.h"
 #include "collectives/store.h"
+#include "collectives/through_host.h"
 #include "tensorflow/core/framework/op_kernel.h"
 
 namespace shoal {
@@ -65,39 +66,42 @@ inline void require_same_shape(const char* verb, const tensorflow::TensorShape& 
 }
 
 // The ops that need no other rank. `Lists` gives an op's operand(i) with its count(i), its
-// number(i), and its result(i). `types` has one type for each tensor of a list.
+// number(i), its result(i), and their device. `types` has one type for each tensor of a list.
 
 // Operands: the list x, the list y, a and b.
 template <class Lists>
 void blend_lists(const Lists& lists, const std::vector<DType>& types) {
   const size_t n = types.size();
   const double a = lists.number(2 * n), b = lists.number(2 * n + 1);
-  const auto queue = Queue::open({});
+  const auto queue = Queue::open(lists.device);
   for (size_t i = 0; i < n; ++i) {
     queue->blend(types[i], lists.result(i), a, lists.operand(i), b, lists.operand(n + i),
                  lists.count(i));
   }
+  queue->flush();
 }
 
 // Operands: the list x and the list y. The one result is a vector.
 template <class Lists>
 void dot_lists(const Lists& lists, const std::vector<DType>& types) {
   const size_t n = types.size();
-  const auto queue = Queue::open({});
+  const auto queue = Queue::open(lists.device);
   auto* const products = static_cast<double*>(lists.result(0));
   for (size_t i = 0; i < n; ++i) {
     queue->dot(types[i], products + i, lists.operand(i), lists.operand(n + i), lists.count(i));
   }
+  queue->flush();
 }
 
 // `types` has the operands' types, and then the results'.
 template <class Lists>
 void cast_lists(const Lists& lists, const std::vector<DType>& types) {
   const size_t n = types.size() / 2;
-  const auto queue = Queue::open({});
+  const auto queue = Queue::open(lists.device);
   for (size_t i = 0; i < n; ++i) {
     queue->cast(types[n + i], lists.result(i), types[i], lists.operand(i), lists.count(i));
   }
+  queue->flush();
 }
 
 inline std::vector<DType> cast_types(tensorflow::OpKernelConstruction* context) {
@@ -129,8 +133,9 @@ struct Communication {
   bool has_results() const { return access != Access::kPublish && kind != Kind::kSend; }
 
   // To which the caller adds the buffers.
-  Collective empty_call() const {
+  Collective empty_call(const Device& device = {}) const {
     Collective call{kind, op, root, 1, label, {}, wire};
+    call.device = device;
     if (call.has_blocks()) call.size = size != 0 ? size : Group::registry().find(target)->size();
     return call;
   }
@@ -147,6 +152,7 @@ struct Communication {
   // sequence number of the collective whose gradient this is, on which the ranks must agree.
   void run(Collective& call, const double* numbers, size_t count, const Answers& answers,
            const Cancelled& stop) const {
+    if (call.buffers.empty()) call.device = {};  // a barrier, which matches one from NumPy
     answers.norms[0] = answers.norms[1] = *answers.sequence = 0;
     if (access == Access::kCollective) {
       if (count == 4) call.contents = hash_step(call.contents, numbers[--count]);
@@ -160,13 +166,14 @@ struct Communication {
     }
     require_numbers(count, access == Access::kFetch ? 3 : 1);
     const std::shared_ptr<Store> store = Store::registry().find(target);
-    if (access == Access::kFetch) {
-      *answers.number =
-          store->fetch(call, whole_number(numbers[0], "a rank"), numbers[1], numbers[2], stop);
-    } else {
-      store->publish(call, whole_number(numbers[0], "a version"), stop);
-      *answers.number = numbers[0];
-    }
+    *answers.number = through_host(call, store->mirror, [&](const Collective& values) -> double {
+      if (access == Access::kFetch) {
+        return store->fetch(values, whole_number(numbers[0], "a rank"), numbers[1], numbers[2],
+                            stop);
+      }
+      store->publish(values, whole_number(numbers[0], "a version"), stop);
+      return numbers[0];
+    });
   }
 
   Access access = Access::kCollective;

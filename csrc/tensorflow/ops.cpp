@@ -1,10 +1,13 @@
-// Shoal's TensorFlow ops and their CPU kernels. Each op takes a whole list of tensors.
+// Shoal's TensorFlow ops and their kernels. Each op takes a whole list of tensors.
 #include "tensorflow/call.h"
+#include "tensorflow/core/common_runtime/input_colocation_exemption_registry.h"
 #include "tensorflow/core/framework/cancellation.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/framework/resource_var.h"
 #include "tensorflow/core/framework/shape_inference.h"
+#include "xla/stream_executor/stream.h"
+#include "xla/stream_executor/stream_executor.h"
 
 namespace shoal {
 namespace {
@@ -82,6 +85,11 @@ REGISTER_OP("ShoalCommunicate")
     .SetIsStateful()
     .SetShapeFn(communication_shapes);
 
+// The kernels never open `order`, so it may be on another device, and ops on the CPU and on a GPU
+// keep one order. An op on variables must be placed beside them by its caller.
+const tensorflow::input_colocation_exemption_registration::InputColocationExemptionRegistration
+    kExempt("ShoalCommunicate");
+
 REGISTER_OP("ShoalBlend")
     .Input("x: T")
     .Input("y: T")
@@ -105,6 +113,13 @@ REGISTER_OP("ShoalCast")
     .Attr("R: list(type)")
     .SetShapeFn(cast_shapes);
 
+// Only the ordinal and the stream's handle pass between TensorFlow's CUDA and Shoal's.
+Device device_of(OpKernelContext* context) {
+  if (!context->device()->tensorflow_accelerator_device_info()) return {};
+  const stream_executor::Stream* const stream = context->op_device_context()->stream();
+  return {stream->parent()->device_ordinal(), stream->platform_specific_handle().stream};
+}
+
 // A running op's tensors, as call.h reads them.
 struct Tensors {
   const void* operand(int i) const { return context->input(i).data(); }
@@ -119,6 +134,7 @@ struct Tensors {
   }
 
   OpKernelContext* context;
+  Device device = device_of(context);
 };
 
 template <class Body>
@@ -157,7 +173,7 @@ class CommunicateKernel {
 
   void run(OpKernelContext* context) {
     const int count = types_.size();
-    Collective call = communication_.empty_call();
+    Collective call = communication_.empty_call(device_of(context));
     call.buffers.reserve(count);
     std::vector<Update> updates;
     for (int i = 0; i < count; ++i) {
@@ -260,6 +276,31 @@ REGISTER_KERNEL_BUILDER(Name("ShoalDot").Device(tensorflow::DEVICE_CPU),
                         GuardedOpKernel<DotKernel>);
 REGISTER_KERNEL_BUILDER(Name("ShoalCast").Device(tensorflow::DEVICE_CPU),
                         GuardedOpKernel<CastKernel>);
+
+// Other types, which are mostly counters and flags, are left to the CPU.
+constexpr tensorflow::DataType kFloatingTypes[] = {tensorflow::DT_HALF, tensorflow::DT_BFLOAT16,
+                                                   tensorflow::DT_FLOAT, tensorflow::DT_DOUBLE};
+REGISTER_KERNEL_BUILDER(Name("ShoalCommunicate")
+                            .Device(tensorflow::DEVICE_GPU)
+                            .TypeConstraint("E", kFloatingTypes)
+                            .HostMemory("numbers")
+                            .HostMemory("order")
+                            .HostMemory("number")
+                            .HostMemory("norms")
+                            .HostMemory("sequence"),
+                        GuardedOpKernel<CommunicateKernel>);
+REGISTER_KERNEL_BUILDER(Name("ShoalBlend")
+                            .Device(tensorflow::DEVICE_GPU)
+                            .TypeConstraint("T", kFloatingTypes)
+                            .HostMemory("a")
+                            .HostMemory("b"),
+                        GuardedOpKernel<BlendKernel>);
+REGISTER_KERNEL_BUILDER(
+    Name("ShoalDot").Device(tensorflow::DEVICE_GPU).TypeConstraint("T", kFloatingTypes),
+    GuardedOpKernel<DotKernel>);
+REGISTER_KERNEL_BUILDER(
+    Name("ShoalCast").Device(tensorflow::DEVICE_GPU).TypeConstraint("T", kFloatingTypes),
+    GuardedOpKernel<CastKernel>);
 
 }  // namespace
 }  // namespace shoal

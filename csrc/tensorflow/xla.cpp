@@ -34,8 +34,9 @@ std::string bytes_attribute(const char* name, const void* data, size_t length) {
   return text + ">";
 }
 
-std::string types_attribute(const std::vector<DType>& types) {
-  return bytes_attribute("types", types.data(), types.size());
+std::string attributes(const std::vector<DType>& types, const Communication* settings = nullptr) {
+  return concat(bytes_attribute("types", types.data(), types.size()), ", ",
+                bytes_attribute("settings", settings, settings ? sizeof *settings : 0));
 }
 
 // Builds a custom call. Layouts are fixed as row-major, so that every rank's bytes line up.
@@ -121,9 +122,8 @@ class CommunicateCompiler {
     require(context->GetResourceInput(count + 1, &order));
     call.add_in_place(order->initialized() ? order->value()
                                            : xla::ConstantR0<int64_t>(context->builder(), 0));
-    const std::string attributes = types_attribute(types_) + ", " +
-                                   bytes_attribute("communication", &settings, sizeof settings);
-    const xla::XlaOp results = call.emit(kCommunicateTarget, attributes, /*has_side_effect=*/true);
+    const xla::XlaOp results =
+        call.emit(kCommunicateTarget, attributes(types_, &settings), /*has_side_effect=*/true);
     int taken = 0;
     const auto next = [&] { return xla::GetTupleElement(results, taken++); };
     for (size_t i = 0; i < variables.size() && communication_.has_results(); ++i) {
@@ -154,7 +154,7 @@ class BlendCompiler {
     for (int i = 0; i < count; ++i) call.add_in_place(context->Input(count + i));
     for (int i = 0; i < 2; ++i) call.add_operand(xla::Reshape(context->Input(2 * count + i), {}));
     const xla::XlaOp results =
-        call.emit(kBlendTarget, types_attribute(types_), /*has_side_effect=*/false);
+        call.emit(kBlendTarget, attributes(types_), /*has_side_effect=*/false);
     for (int i = 0; i < count; ++i) context->SetOutput(i, xla::GetTupleElement(results, i));
   }
 
@@ -174,8 +174,7 @@ class DotCompiler {
     }
     for (int i = 0; i < 2 * count; ++i) call.add_operand(context->Input(i));
     call.add_result(xla::ShapeUtil::MakeShape(xla::F64, {count}));
-    const xla::XlaOp results =
-        call.emit(kDotTarget, types_attribute(types_), /*has_side_effect=*/false);
+    const xla::XlaOp results = call.emit(kDotTarget, attributes(types_), /*has_side_effect=*/false);
     context->SetOutput(0, xla::GetTupleElement(results, 0));
   }
 
@@ -195,7 +194,7 @@ class CastCompiler {
                                                         context->output_xla_type(i)));
     }
     const xla::XlaOp results =
-        call.emit(kCastTarget, types_attribute(types_), /*has_side_effect=*/false);
+        call.emit(kCastTarget, attributes(types_), /*has_side_effect=*/false);
     for (int i = 0; i < count; ++i) context->SetOutput(i, xla::GetTupleElement(results, i));
   }
 
@@ -203,26 +202,34 @@ class CastCompiler {
   std::vector<DType> types_;
 };
 
-// Registered as plain kernels of XLA's compilation device. REGISTER_XLA_OP would miss a library
+// Registered as plain kernels of XLA's compilation devices. REGISTER_XLA_OP would miss a library
 // loaded after the process's first tf.function, because TensorFlow reads that registry only once.
-REGISTER_KERNEL_BUILDER(Name("ShoalCommunicate").Device(tensorflow::DEVICE_CPU_XLA_JIT),
-                        GuardedXlaOpKernel<CommunicateCompiler>);
-REGISTER_KERNEL_BUILDER(Name("ShoalBlend").Device(tensorflow::DEVICE_CPU_XLA_JIT),
-                        GuardedXlaOpKernel<BlendCompiler>);
-REGISTER_KERNEL_BUILDER(Name("ShoalDot").Device(tensorflow::DEVICE_CPU_XLA_JIT),
-                        GuardedXlaOpKernel<DotCompiler>);
-REGISTER_KERNEL_BUILDER(Name("ShoalCast").Device(tensorflow::DEVICE_CPU_XLA_JIT),
-                        GuardedXlaOpKernel<CastCompiler>);
+#define SHOAL_REGISTER_COMPILER(op, Compiler)                              \
+  REGISTER_KERNEL_BUILDER(Name(op).Device(tensorflow::DEVICE_CPU_XLA_JIT), \
+                          GuardedXlaOpKernel<Compiler>);                   \
+  REGISTER_KERNEL_BUILDER(Name(op).Device(tensorflow::DEVICE_GPU_XLA_JIT), \
+                          GuardedXlaOpKernel<Compiler>)
 
+SHOAL_REGISTER_COMPILER("ShoalCommunicate", CommunicateCompiler);
+SHOAL_REGISTER_COMPILER("ShoalBlend", BlendCompiler);
+SHOAL_REGISTER_COMPILER("ShoalDot", DotCompiler);
+SHOAL_REGISTER_COMPILER("ShoalCast", CastCompiler);
+
+// On a GPU, XLA keeps single numbers in the device's memory too.
 struct Arguments {
   ffi::AnyBuffer buffer(size_t i) const { return *operands.get<ffi::AnyBuffer>(i); }
   const void* operand(size_t i) const { return buffer(i).untyped_data(); }
   size_t count(size_t i) const { return buffer(i).element_count(); }
-  double number(size_t i) const { return *static_cast<const double*>(operand(i)); }
+  double number(size_t i) const {
+    double value;
+    transfer(device, &value, operand(i), sizeof value);
+    return value;
+  }
   void* result(size_t i) const { return (*results.get<ffi::AnyBuffer>(i))->untyped_data(); }
 
   ffi::RemainingArgs operands;
   ffi::RemainingRets results;
+  Device device;
 };
 
 ffi::Error to_ffi(const absl::Status& status) {
@@ -230,47 +237,65 @@ ffi::Error to_ffi(const absl::Status& status) {
   return {ffi::ErrorCode::kFailedPrecondition, std::string(status.message())};
 }
 
-ffi::Error run_communicate(ffi::RemainingArgs operands, ffi::RemainingRets results, Bytes types,
-                           Bytes settings) {
-  return to_ffi(guarded([&] {
-    const Arguments arguments{operands, results};
-    Communication communication;
-    std::memcpy(&communication, settings.begin(), sizeof communication);
-    Collective call = communication.empty_call();
-    for (size_t i = 0; i < types.size(); ++i) {
-      const ffi::AnyBuffer input = arguments.buffer(i);
-      call.add(input.untyped_data(), communication.has_results() ? arguments.result(i) : nullptr,
-               static_cast<DType>(types[i]), input.dimensions().begin(), input.dimensions().size());
-    }
-    const ffi::AnyBuffer numbers = arguments.buffer(types.size());
-    const auto result = [&](size_t from_end) {
-      return static_cast<double*>(arguments.result(results.size() - from_end));
-    };
-    communication.run(call, static_cast<double*>(numbers.untyped_data()), numbers.element_count(),
-                      {result(4), result(3), result(2)}, {});
-  }));
+void communicate(const Arguments& arguments, Bytes types, Bytes settings) {
+  Communication communication;
+  std::memcpy(&communication, settings.begin(), sizeof communication);
+  const Device& device = arguments.device;
+  Collective call = communication.empty_call(device);
+  for (size_t i = 0; i < types.size(); ++i) {
+    const ffi::AnyBuffer input = arguments.buffer(i);
+    call.add(input.untyped_data(), communication.has_results() ? arguments.result(i) : nullptr,
+             static_cast<DType>(types[i]), input.dimensions().begin(), input.dimensions().size());
+  }
+  std::vector<double> numbers(arguments.count(types.size()));
+  transfer(device, numbers.data(), arguments.operand(types.size()),
+           numbers.size() * sizeof(double));
+  double number, norms[2], sequence;
+  communication.run(call, numbers.data(), numbers.size(), {&number, norms, &sequence}, {});
+  const size_t end = arguments.results.size();
+  transfer(device, arguments.result(end - 4), &number, sizeof number);
+  transfer(device, arguments.result(end - 3), norms, sizeof norms);
+  transfer(device, arguments.result(end - 2), &sequence, sizeof sequence);
 }
 
 template <auto kBody>
-ffi::Error run_local(ffi::RemainingArgs operands, ffi::RemainingRets results, Bytes codes) {
-  return to_ffi(guarded([&] {
-    std::vector<DType> types;
-    for (int8_t code : codes) types.push_back(static_cast<DType>(code));
-    kBody(Arguments{operands, results}, types);
-  }));
+void run_local(const Arguments& arguments, Bytes codes, Bytes) {
+  std::vector<DType> types;
+  for (int8_t code : codes) types.push_back(static_cast<DType>(code));
+  kBody(arguments, types);
 }
 
-auto bind_lists() { return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<Bytes>("types"); }
+template <auto kBody>
+ffi::Error on_host(ffi::RemainingArgs operands, ffi::RemainingRets results, Bytes types,
+                   Bytes settings) {
+  return to_ffi(guarded([&] { kBody({operands, results, {}}, types, settings); }));
+}
 
-XLA_FFI_DEFINE_HANDLER(kCommunicateHandler, run_communicate,
-                       bind_lists().Attr<Bytes>("communication"));
-XLA_FFI_DEFINE_HANDLER(kBlendHandler, run_local<blend_lists<Arguments>>, bind_lists());
-XLA_FFI_DEFINE_HANDLER(kDotHandler, run_local<dot_lists<Arguments>>, bind_lists());
-XLA_FFI_DEFINE_HANDLER(kCastHandler, run_local<cast_lists<Arguments>>, bind_lists());
-XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kCommunicateTarget, "Host", kCommunicateHandler);
-XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kBlendTarget, "Host", kBlendHandler);
-XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kDotTarget, "Host", kDotHandler);
-XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), kCastTarget, "Host", kCastHandler);
+template <auto kBody>
+ffi::Error on_gpu(ffi::RemainingArgs operands, ffi::RemainingRets results, Bytes types,
+                  Bytes settings, int32_t ordinal, void* stream) {
+  return to_ffi(guarded([&] { kBody({operands, results, {ordinal, stream}}, types, settings); }));
+}
+
+auto bind_lists() {
+  return ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attr<Bytes>("types").Attr<Bytes>(
+      "settings");
+}
+
+auto bind_lists_and_stream() {
+  return bind_lists().Ctx<ffi::DeviceOrdinal>().Ctx<ffi::PlatformStream<void*>>();
+}
+
+#define SHOAL_REGISTER_HANDLER(target, body)                                     \
+  XLA_FFI_DEFINE_HANDLER(target##OnHost, on_host<body>, bind_lists());           \
+  XLA_FFI_DEFINE_HANDLER(target##OnGpu, on_gpu<body>, bind_lists_and_stream());  \
+  XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), target, "Host", target##OnHost); \
+  XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), target, "CUDA", target##OnGpu)
+
+SHOAL_REGISTER_HANDLER(kCommunicateTarget, communicate);
+SHOAL_REGISTER_HANDLER(kBlendTarget, run_local<blend_lists<Arguments>>);
+SHOAL_REGISTER_HANDLER(kDotTarget, run_local<dot_lists<Arguments>>);
+SHOAL_REGISTER_HANDLER(kCastTarget, run_local<cast_lists<Arguments>>);
 
 }  // namespace
 }  // namespace shoal

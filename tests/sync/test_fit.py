@@ -477,9 +477,6 @@ def test_what_cannot_be_right_is_refused(workers):
         ):
             model.fit(x, y)
         shoal.distribute(model).fit(x, y, verbose=0)
-        gpu = mock.patch.object(tf.config, "get_visible_devices", return_value=["GPU:0"])
-        with gpu, pytest.raises(shoal.ConfigError, match="jit_compile=False"):
-            shoal.distribute(compiled(network(), jit_compile=True))
         with pytest.raises(shoal.ConfigError, match="Drop synchronized=True"):
             norm = layers.BatchNormalization(synchronized=True)
             shoal.distribute(compiled(network(0, norm)), "pair_averaging")

@@ -88,8 +88,6 @@ class DistributedModel:
                 "A synchronised batch norm makes every step wait, which an asynchronous algorithm "
                 "does not. Drop synchronized=True, or choose another algorithm."
             )
-        if self.model.jit_compile and tf.config.get_visible_devices("GPU"):
-            raise ConfigError("Shoal has no XLA kernels for GPUs: compile with jit_compile=False.")
         self.model.train_function = None
         if self._trained and self._consensus is None:  # a new optimizer starts from the average
             self._adopt_assignment()

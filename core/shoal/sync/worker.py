@@ -237,8 +237,8 @@ class Worker:
 
     def _operands(self) -> list[Any]:
         """The weights for an op that may overwrite them. Pass its results to `_replace`."""
-        on_cpu = all(v.device.endswith("CPU:0") for v in self._variables)
-        return ops.InPlace(self._variables) if on_cpu and not in_session() else list(self.weights)
+        in_place = len({v.device for v in self._variables}) == 1 and not in_session()
+        return ops.InPlace(self._variables) if in_place else list(self.weights)
 
     def _replace(self, results: list[Tensor]) -> None:
         if results:
