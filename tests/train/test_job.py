@@ -252,11 +252,9 @@ def test_full_mnist_reaches_98_percent_within_five_epochs(tmp_path, optimizer):
 @pytest.mark.slow
 def test_every_algorithm_reaches_97_percent_on_four_workers(tmp_path):
     script = ROOT / "scripts/compare_algorithms.py"
-    table = succeed(
-        sys.executable, script, tmp_path, f"dataset.path={mnist()}", timeout=7200
-    ).stdout
-    rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
-    assert {row[0].strip("`").split()[0] for row in rows} == set(plugins.names("optimizer"))
-    (control, _, sent, *_), *others = rows
-    assert (control, sent) == ("`no_sync`", "0")
-    assert [row[:2] for row in others if float(row[1].rstrip("%")) < 97] == []
+    succeed(sys.executable, script, tmp_path, f"dataset.path={mnist()}", timeout=7200)
+    rows = list(csv.DictReader((tmp_path / "groups.csv").read_text("utf-8-sig").splitlines()))
+    assert {row["optimizer"] for row in rows} == set(plugins.names("optimizer"))
+    control, *others = rows
+    assert (control["group"], control["bytes_sent"]) == ("no_sync", "0")
+    assert [row["group"] for row in others if float(row["test_accuracy"]) < 0.97] == []

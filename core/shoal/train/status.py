@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
+from shoal.files import replacing
 from shoal.train.folder import RunFolder
 
 # unfinished: it is still running, or its launcher was killed. stopped: by a signal, such as Ctrl-C.
@@ -25,9 +26,8 @@ def read_status(folder: RunFolder) -> Status:
 
 
 def write_status(folder: RunFolder, status: Status) -> None:
-    draft = folder.status.with_suffix(".partial")
-    draft.write_text(json.dumps(status._asdict(), indent=2) + "\n")
-    draft.replace(folder.status)
+    with replacing(folder.status) as file:
+        file.write(json.dumps(status._asdict(), indent=2).encode() + b"\n")
 
 
 @contextmanager
@@ -38,10 +38,11 @@ def recording_status(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
+        status = Status("failed", str(error)) if isinstance(error, Exception) else Status("stopped")
         if before.state == "finished" and folder.metrics_version() == version:
-            write_status(folder, before)  # a resume that never began takes nothing from the run
-        elif folder.manifest.exists():
-            failed = isinstance(error, Exception)
-            write_status(folder, Status("failed", str(error)) if failed else Status("stopped"))
+            status = before  # a resume that never began takes nothing from the run
+        if folder.manifest.exists():
+            with suppress(OSError):  # a full disk must not hide the job's own error
+                write_status(folder, status)
         raise
     write_status(folder, Status("finished"))

@@ -17,6 +17,7 @@ import pydantic
 
 from shoal import plugins
 from shoal.errors import ConfigError
+from shoal.files import replacing
 from shoal.train.config import Wandb, flatten
 from shoal.train.folder import RunFolder
 
@@ -51,10 +52,9 @@ class Identity(pydantic.BaseModel):
             ) from None
 
     def save(self, folder: RunFolder) -> None:
-        draft = self.path(folder).with_suffix(".partial")
-        draft.parent.mkdir(exist_ok=True)
-        draft.write_text(self.model_dump_json(indent=2))
-        draft.replace(self.path(folder))
+        self.path(folder).parent.mkdir(exist_ok=True)
+        with replacing(self.path(folder)) as file:
+            file.write(self.model_dump_json(indent=2).encode())
 
 
 class Assignment(pydantic.BaseModel):
