@@ -75,6 +75,19 @@ def test_every_collective_gives_the_cpus_bits(workers, size, topology):
     assert workers(size).run(differing) == [[]] * size
 
 
+def test_blocks_messages_and_subgroups_give_the_cpus_bits(workers):
+    def differing():
+        rank = shoal.rank()
+        x, pair = data(rank, TYPES[:5], [(3,), (300_000, 2)]), shoal.world().subgroup([2, 0])
+        calls = {"reduce_scatter": shoal.reduce_scatter, "all_to_all": shoal.all_to_all}
+        if rank != 1:
+            calls["subgroup"] = lambda x: shoal.all_reduce(x, "mean", group=pair)
+            calls["send"] = lambda x: shoal.receive(x, 0) if rank else shoal.send(x, 2) or x
+        return [n for n, call in calls.items() if not same_bits(call([*map(on_gpu, x)]), call(x))]
+
+    assert workers(3).run(differing) == [[]] * 3
+
+
 @pytest.mark.parametrize("size", [2, 3, 4])
 @pytest.mark.parametrize("topology", ["auto", "ring"])
 def test_a_sum_far_larger_than_the_outbox_is_exact_in_place(workers, size, topology):
