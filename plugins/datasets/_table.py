@@ -1,6 +1,7 @@
 """Finds the label and the features among a sheet's columns, and reads them."""
 
 import contextlib
+import functools
 import itertools
 import math
 import unicodedata
@@ -43,7 +44,7 @@ class Table:
             )
         self.header = self._is_header(*first) if options.header is None else options.header
         self.names = [_text(cell) if self.header else "" for cell in first[1]]
-        while not (first[1][len(self.names) - 1] or self._has_values(len(self.names) - 1)):
+        while not (first[1][len(self.names) - 1] or len(self.names) - 1 in self._filled):
             self.names.pop()
         self.label: int
         self.assumed: str | None = None  # the label's column, if it was taken for being last
@@ -94,15 +95,21 @@ class Table:
             "dataset.header=false if it is an example, or true if these are the columns' names."
         )
 
-    def _has_values(self, column: int) -> bool:
-        return any(any(cells[column : column + 1]) for _, cells in self.sheet.rows())
+    @functools.cached_property
+    def _filled(self) -> set[int]:
+        """The columns that hold anything."""
+        return {i for _, cells in self.sheet.rows() for i, cell in enumerate(cells) if cell}
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, int]:
+        return {name.casefold(): i for i, name in reversed(list(enumerate(self.names))) if name}
 
     def _choose_columns(self) -> None:
         options = self.options
         ignored = {self._find(column, "dataset.ignore") for column in options.ignore}
         used = [i for i in range(len(self.names)) if i not in ignored]
         for i in [i for i in used if not self.names[i]]:
-            if not self._has_values(i):
+            if i not in self._filled:
                 used.remove(i)
             elif self.header:
                 raise shoal.DataError(
@@ -145,9 +152,8 @@ class Table:
         """By name, or by number from 1."""
         if isinstance(column, int) and 1 <= column <= len(self.names):
             return column - 1
-        for i, name in enumerate(self.names):
-            if name and name.casefold() == _text(str(column)).casefold():
-                return i
+        if (found := self._by_name.get(_text(str(column)).casefold())) is not None:
+            return found
         shown = ", ".join(self.names[:30]) if self.header else f"1 to {len(self.names)}"
         raise shoal.DataError(
             f"{wanted_by} has the column '{column}', but those of {self.sheet.path} are {shown}."
@@ -190,15 +196,15 @@ class Table:
             return code
         name, place = _text(cell), self._place(row[0], column)
         # A spreadsheet may show the class 1 as 1.00.
-        mark = "," if "," in name and self.sheet.delimiter != "," else self.mark
-        value = _sheet.number(name, mark) if "." in name or "," in name else None
+        marks = (".," if self.mark == "." else ",.") if "." in name or "," in name else ""
+        value = next((v for m in marks if (v := _sheet.number(name, m)) is not None), None)
         if value is not None and value.is_integer():
             name = str(int(value))
-        elif which == 0 and (value is not None or name.lower() in ("", "#n/a", "nan")):
-            fault = "is missing" if value is None else f"{name} is not a whole number or a name"
+        elif which == 0 and (value is not None or name.lower() in _MISSING - {"-"}):
+            fault = "is missing" if value is None else "is not a whole number or a name"
             raise shoal.DataError(
-                f"{place}: the label {fault}. Correct or remove the row, or choose another column "
-                "with dataset.label."
+                f"{place}: the label '{name}' {fault}. Correct or remove the row, or choose "
+                "another column with dataset.label."
             )
         if name in codes:
             return codes[name]

@@ -1,3 +1,4 @@
+import gzip
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -70,11 +71,13 @@ def _opened(sources: list[Path]) -> Iterator[tuple[str, IO[bytes]]]:
     try:
         with tarfile.open(sources[0]) as archive:
             members = {Path(member.name).name: member for member in archive if member.isfile()}
+            while archive.fileobj.read(_stored.BLOCK_BYTES):  # to the checksum at gzip's end
+                pass
             for name in _FILES:
                 if name not in members or not (packed := archive.extractfile(members[name])):
                     raise _lacks(sources[0], name)
                 yield f"{name} in {sources[0]}", packed
-    except (tarfile.TarError, EOFError, zlib.error):
+    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error):
         raise shoal.DataError(f"{sources[0]} is not a whole tar archive. {_REMEDY}") from None
 
 

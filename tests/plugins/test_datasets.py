@@ -168,8 +168,13 @@ def test_cifar10_is_downloaded_once_or_read_from_a_folder(mirrored, folder, monk
     (folder / "cifar-10-batches-bin/test_batch.bin").write_bytes(bytes(3000))
     with pytest.raises(shoal.DataError, match=r"test_batch\.bin does not hold .* whole records"):
         CIFAR10(folder)
-    archive.write_bytes(archive.read_bytes()[:-5000])
-    with pytest.raises(shoal.DataError, match="not a whole tar archive"):
-        CIFAR10(archive)
+    (folder / "cifar-10-batches-bin/test_batch.bin").unlink()
+    with pytest.raises(shoal.DataError, match=r"Cannot read .*test_batch\.bin"):
+        CIFAR10(folder)
+    whole = archive.read_bytes()
+    for damaged in (whole[:-5000], whole[:-8] + bytes(8)):
+        archive.write_bytes(damaged)
+        with pytest.raises(shoal.DataError, match="not a whole tar archive"):
+            CIFAR10(archive)
     with pytest.raises(shoal.DataError, match="not the pickles of its Python version"):
         CIFAR10(SAMPLE)

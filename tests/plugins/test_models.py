@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import shoal
+from support.checking import check
+from support.commands import write
 
 
 @pytest.mark.parametrize(
@@ -33,3 +35,18 @@ def test_a_picture_model_adapts_or_says_what_it_takes(name):
     for shape, remedy in (((30,), "mlp"), ((2, 2, 3), "mlp"), ((3, 32, 32), "channels last")):
         with pytest.raises(shoal.ConfigError, match=f"model {name} takes pictures.*{remedy}"):
             recipe.build(shape, 3)
+
+
+def test_a_language_model_that_looks_ahead_fails_its_check(tmp_path):
+    source = """
+        import keras, shoal
+        class Peeking(shoal.Model):
+            language = True
+            def build(self, input_shape, classes):
+                embed = keras.layers.Embedding(classes, 4)
+                blur = keras.layers.Conv1D(classes, 3, padding="same")
+                return keras.Sequential([keras.Input(input_shape, dtype="int32"), embed, blur])
+    """
+    write(tmp_path / "models/peeking.py", source)
+    verdict = check(None, "model", "peeking", only=["causal"], folder=tmp_path)["causal"]
+    assert verdict.status == "FAILED" and "looks at later tokens" in verdict.detail
