@@ -9,7 +9,11 @@ defaults:
   - experiment: null
   - override hydra/job_logging: none
 
-workers: 2
+workers: ${default_workers:${hosts},${hostfile}} # 2, or the hosts' slots, or as many as mpiexec started
+hosts: null # to reach by ssh, with their slots: a:4,b:4
+hostfile: null
+interface: null # between the hosts, such as eth0
+restarts: 0 # times to go on from the last checkpoint after a failure
 seed: 0
 timeout: 1800 # seconds that a worker waits for another before the job fails
 resume: null # a run folder, to continue in place with its own settings

@@ -1,33 +1,47 @@
-"""usage: kungfu-run [-np N] [-strategy NAME] [FLAGS] PROGRAM [ARGUMENTS]
+"""KungFu's launcher."""
 
-Runs a program on Shoal's launcher, with KungFu's flags.
-
-  -np N           the number of workers (1)
-  -strategy NAME  AUTO, RING, STAR, CLIQUE, BINARY_TREE, or another of KungFu's (AUTO)
-  -H HOST:SLOTS   this host, and the most workers that it may run
-  -hostfile FILE  the same, as a line of: HOST slots=N
-  -logdir FOLDER  keep each worker's output there
-  -logfile FILE   add the launcher's verdict to this file
-  -v=false        do not show the workers' output
-  -timeout TIME   stop the job after this long, such as 90s or 1h30m
-  -delay TIME     wait before starting
-"""
-
-import ipaddress
 import math
+import os
 import re
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-import psutil
-
+from kungfu.cmd import EPOCHS_FILE
+from shoal import environment
 from shoal.cli import run_command, run_job
 from shoal.errors import ConfigError, WorkerError, suggest
+from shoal.launch import hosts
 from shoal.launch.job import Job
 
+USAGE = """\
+usage: kungfu-run [-np N] [-strategy NAME] [FLAGS] PROGRAM [ARGUMENTS]
+
+Runs a program on Shoal's launcher, with KungFu's flags. With several hosts, start the same command
+on each of them.
+
+  -np N               the number of workers on all hosts (1)
+  -strategy NAME      AUTO, RING, STAR, CLIQUE, BINARY_TREE, or another of KungFu's (AUTO)
+  -H HOST:SLOTS,...   the hosts, and the most workers that each may run
+  -hostfile FILE      the same, as lines of: HOST slots=N
+  -P HOST:PORT,...    the same, with an entry for each worker
+  -nic NAME           the interface to use, whose address tells which host this is
+  -self ADDRESS       which host this is
+  -port N             where the first host waits for the others (38080)
+  -allow-nvlink       show every worker all of its host's GPUs
+  -auto-recover TIME  restart the job when a worker fails, or is frozen for this long
+  -logdir FOLDER      keep each worker's output there
+  -logfile FILE       add the launcher's verdict to this file
+  -v=false            do not show the workers' output
+  -timeout TIME       stop the job after this long, such as 90s or 1h30m
+  -delay TIME         wait before starting
+"""
+
+RESTARTS = 100
 STRATEGIES = {
     name: name.lower()
     for name in (
@@ -42,40 +56,10 @@ STRATEGIES = {
         "TREE",
     )
 }
-_USED = {
-    "np",
-    "strategy",
-    "H",
-    "hostfile",
-    "logdir",
-    "logfile",
-    "v",
-    "timeout",
-    "delay",
-    "h",
-    "help",
-}
-# These configure a network, or KungFu's own debugging, and a job on one host has neither.
-_WITHOUT_EFFECT = {
-    "u",
-    "self",
-    "nic",
-    "port",
-    "port-range",
-    "allow-nvlink",
-    "q",
-    "debug-port",
-    "t0",
-}
-_ELASTIC = {
-    "w",
-    "k",
-    "config-server",
-    "builtin-config-port",
-    "init-version",
-    "elastic-mode",
-    "auto-recover",
-}
+_USED = set(re.findall(r"^  -([\w-]+)", USAGE, re.MULTILINE)) | {"h", "help"}
+# MPI picks the workers' ports, nothing logs in to another host, and the rest debug KungFu itself.
+_WITHOUT_EFFECT = {"port-range", "u", "q", "debug-port", "t0"}
+_ELASTIC = {"w", "k", "config-server", "builtin-config-port", "init-version", "elastic-mode"}
 _SWITCHES = {"v", "q", "w", "k", "allow-nvlink", "h", "help"}
 _UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 
@@ -87,7 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _parse(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
     """Go's rules: one dash or two, and a value after a space or an equals sign."""
     flags = {}
-    known = _USED | _WITHOUT_EFFECT | _ELASTIC | {"P"}
+    known = _USED | _WITHOUT_EFFECT | _ELASTIC
     while arguments and arguments[0].startswith("-") and (flag := arguments.pop(0)) != "--":
         name, equals, value = flag.lstrip("-").partition("=")
         if name not in known:
@@ -100,29 +84,47 @@ def _parse(arguments: list[str]) -> tuple[dict[str, str], list[str]]:
 
 def _run(flags: dict[str, str], command: list[str]) -> None:
     if "h" in flags or "help" in flags:
-        print(__doc__)
+        print(USAGE)
         return
-    for name in flags.keys() & (_ELASTIC | {"P"}):
+    for name in flags.keys() & _ELASTIC:
         if _is_on(flags[name]):
-            raise ConfigError(f"Shoal runs a fixed number of workers on one host: drop -{name}.")
+            raise ConfigError(f"Shoal has no configuration server to watch: drop -{name}.")
     strategy = flags.get("strategy", "AUTO")
     if strategy not in STRATEGIES:
         raise ConfigError(f"There is no strategy {strategy}. {suggest(strategy, STRATEGIES)}")
+    if _is_on(flags.get("allow-nvlink", "")):
+        os.environ[environment.ALL_GPUS] = "1"
+    listed = _hosts(flags)
     workers = _whole(flags.get("np", "1"), "-np")
-    if workers > (slots := _slots(flags)):
-        raise ConfigError(f"-np {workers} is more than the host's {slots} slots.")
+    if flags.get("P"):
+        workers = sum(host.slots for host in listed)
+    own, interface = _find_self(listed, flags)
+    patience = _seconds(flags.get("auto-recover", "0"))
     job = Job(
         command,
         workers,
         STRATEGIES[strategy],
+        environment.timeout(),
         show_output=_is_on(flags.get("v", "true")),
         log_folder=flags.get("logdir") or None,
         time_limit=_seconds(flags.get("timeout", "0")) or math.inf,
+        restarts=RESTARTS if patience else 0,
+        hosts=listed,
+        interface=interface,
+        own_host=own,
+        port=_whole(flags.get("port", "38080"), "-port"),
+        host_timeout=patience or environment.host_timeout(),
     )
+    if own is not None and own >= len(job.hosts):
+        print(f"shoal: -np {workers} leaves no worker for this host", file=sys.stderr)
+        return
     time.sleep(_seconds(flags.get("delay", "0")))
     verdict = "all workers finished"
     try:
-        run_job(job)
+        with tempfile.NamedTemporaryFile() as epochs:
+            if patience:
+                os.environ[EPOCHS_FILE] = epochs.name
+            run_job(job, lambda job: replace(job, command=_resumed(command, epochs.name)))
     except WorkerError as error:
         verdict = str(error)
         raise
@@ -132,30 +134,40 @@ def _run(flags: dict[str, str], command: list[str]) -> None:
                 print(verdict, file=file)
 
 
-def _slots(flags: dict[str, str]) -> float:
-    if "hostfile" in flags:
-        try:
-            lines = Path(flags["hostfile"]).read_text("utf-8-sig", errors="replace").splitlines()
-        except OSError as error:
-            raise ConfigError(f"Cannot read {flags['hostfile']}: {error.strerror}.") from None
-        rows = [row for line in lines if (row := line.partition("#")[0].split())]
-        hosts = [(row[0], *(w[6:] for w in row if w.startswith("slots="))) for row in rows]
-    elif "H" in flags:
-        hosts = [tuple(host.split(":")) for host in flags["H"].split(",")]
+def _hosts(flags: dict[str, str]) -> list[hosts.Host]:
+    if peers := flags.get("P"):  # one entry for each worker, with a port that is not needed
+        return hosts.parse_hosts(",".join(peer.partition(":")[0] for peer in peers.split(",")))
+    if path := flags.get("hostfile"):
+        return hosts.read_hostfile(path)
+    return hosts.parse_hosts(flags["H"]) if "H" in flags else []
+
+
+def _find_self(listed: list[hosts.Host], flags: dict[str, str]) -> tuple[int | None, str | None]:
+    """This host's place in the list, and the interface that it has there."""
+    if not listed:
+        return None, None
+    interface = flags.get("nic") or None
+    if len(listed) > 1 and (flags.get("self") or interface):
+        address = flags.get("self") or hosts.address_on(flags["nic"])
+        found = [k for k, h in enumerate(listed) if address in (h.name, hosts.resolve(h.name))]
     else:
-        return math.inf
-    if len(hosts) != 1 or not _is_this_host(hosts[0][0]):
-        names = ", ".join(host[0] for host in hosts) or "none"
-        raise ConfigError(f"Shoal runs on this host only, but the hosts given are: {names}.")
-    return _whole(hosts[0][1], "slots") if hosts[0][1:] else 1
+        address = socket.gethostname()
+        found = [k for k, host in enumerate(listed) if hosts.is_this_host(host.name)]
+    if len(found) != 1:
+        raise ConfigError(
+            f"Cannot tell which of {', '.join(host.name for host in listed)} is this host "
+            f"({address}). Start the command on each of them, with -nic NAME or -self ADDRESS."
+        )
+    return found[0], interface
 
 
-def _is_this_host(name: str) -> bool:
-    own = {address.address for found in psutil.net_if_addrs().values() for address in found}
-    try:
-        return name in own or ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name in ("localhost", socket.gethostname())
+def _resumed(command: list[str], epochs_file: str) -> list[str]:
+    """The command as KungFu restarts it."""
+    done, words = Path(epochs_file).stat().st_size, list(command)
+    for at, word in enumerate(command[1:], 1):
+        if command[at - 1] in ("--n-epochs", "--num-epochs") and word.isdecimal():
+            words[at] = str(max(int(word) - done, 0))
+    return [*words, "--restart", "1"]
 
 
 def _is_on(value: str) -> bool:

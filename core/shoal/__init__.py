@@ -37,6 +37,7 @@ from shoal.errors import (
     PluginError,
     ShoalError,
 )
+from shoal.launch.foreign import take_share as _take_share
 from shoal.launch.reports import watch_exits as _watch_exits
 from shoal.plugins import create
 from shoal.sync.algorithm import Algorithm, Averaging, Switch, Tensors, Wire
@@ -133,3 +134,4 @@ __all__ = [
 ]
 
 _watch_exits()
+_take_share()

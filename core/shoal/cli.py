@@ -9,11 +9,12 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from shoal import plugins
+from shoal import environment, plugins
 from shoal.comm.group import prove_routes
 from shoal.errors import CollectiveError, ShoalError, WorkerError
-from shoal.launch import cores
-from shoal.launch.job import DEFAULT_TIMEOUT, Job, launch
+from shoal.launch import cores, hosts
+from shoal.launch.job import DEFAULT_TIMEOUT, Job
+from shoal.launch.launcher import launch
 from shoal.native import native
 
 
@@ -44,10 +45,10 @@ def run_command(command: Callable[[], None]) -> None:
         sys.exit(130)
 
 
-def run_job(job: Job) -> None:
+def run_job(job: Job, before_restart: Callable[[Job], Job] | None = None) -> None:
     """Launch a job, after checking its topology here so that a mistake is reported once."""
-    prove_routes(plugins.create("topology", job.topology), job.workers)
-    launch(job)
+    prove_routes(plugins.create("topology", job.topology), job.cluster)
+    launch(job, before_restart)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,13 +58,20 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("train", help="run the training job, such as: shoal train optimizer=sma")
 
     run = commands.add_parser("run", help="run your own program on several workers")
-    run.add_argument("-n", "-np", "--workers", type=int, default=2, help="default: %(default)s")
+    run.add_argument(
+        "-n", "-np", "--workers", type=int, help="in all; default: 2, or all the hosts' slots"
+    )
+    run.add_argument("-H", "--hosts", help="hosts to reach by ssh, with their slots: a:4,b:4")
+    run.add_argument("--hostfile", help="the same, as a file with a host on each line")
+    run.add_argument("--interface", help="the network interface between the hosts, such as eth0")
+    run.add_argument(
+        "--restarts", type=int, default=0, help="times to start the job again after a failure"
+    )
     run.add_argument("--topology", default="auto", help="default: %(default)s")
     run.add_argument(
         "--timeout",
         type=float,
-        default=DEFAULT_TIMEOUT,
-        help="seconds that a worker waits for another before the job fails; default: %(default)g",
+        help=f"seconds that a worker waits for another; default: {DEFAULT_TIMEOUT:g}",
     )
     run.add_argument("command", nargs=argparse.REMAINDER, help="such as: python train.py")
     run.set_defaults(action=_run)
@@ -107,7 +115,17 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(options: argparse.Namespace) -> None:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    run_job(Job(command, options.workers, options.topology, options.timeout))
+    listed = hosts.listed(options.hosts, options.hostfile)
+    job = Job(
+        command,
+        hosts.default_workers(listed) if options.workers is None else options.workers,
+        options.topology,
+        environment.timeout() if options.timeout is None else options.timeout,
+        restarts=options.restarts,
+        hosts=listed,
+        interface=options.interface,
+    )
+    run_job(job)
 
 
 def _check(options: argparse.Namespace) -> None:

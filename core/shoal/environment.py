@@ -17,8 +17,7 @@ SIZE = "SHOAL_SIZE"
 LOCAL_RANK = "SHOAL_LOCAL_RANK"
 LOCAL_SIZE = "SHOAL_LOCAL_SIZE"
 HOST = "SHOAL_HOST"  # the name by which the job knows this host
-MPI = "SHOAL_MPI"  # 1 if the workers join through MPI
-REGION = "SHOAL_REGION"  # the shared memory of this host's workers, by local rank
+REGION = "SHOAL_REGION"  # the shared memory of a job on one host
 REPORTS = "SHOAL_REPORTS"
 NETWORK = "SHOAL_NETWORK"  # the settings of an emulated one, as JSON
 RESTARTS = "SHOAL_RESTART_COUNT"
@@ -28,6 +27,8 @@ TOPOLOGY = "SHOAL_TOPOLOGY"
 TIMEOUT = "SHOAL_TIMEOUT"
 HOST_TIMEOUT = "SHOAL_HOST_TIMEOUT"
 START_TIMEOUT = "SHOAL_START_TIMEOUT"
+ALL_GPUS = "SHOAL_ALL_GPUS"
+SSH = "SHOAL_SSH"
 
 DEFAULT_TIMEOUT = 1800.0
 TF_CONFIG = "TF_CONFIG"
@@ -88,8 +89,9 @@ def placement(variables: Mapping[str, str] = os.environ) -> Placement:
             if starter == "srun":
                 values[3] = _tasks_per_node(values[3])[int(variables["SLURM_NODEID"])]
             found = Placement(starter, *map(int, values))
-            if found.size > 1 or starter == "shoal":  # one task, as of srun --pty, is not a rank
+            if found.size > 1 or starter == "shoal":
                 return found
+            break  # a lone task, as of srun --pty, is free to start a job of its own
     if int(variables.get("PMI_SIZE", 1)) > 1:
         raise ConfigError(
             f"This is one of {variables['PMI_SIZE']} processes of a launcher that Shoal does not "
@@ -102,10 +104,14 @@ def placement(variables: Mapping[str, str] = os.environ) -> Placement:
     return Placement()
 
 
+def is_foreign_rank() -> bool:
+    """Whether something other than Shoal's launcher made this process one of several workers."""
+    return placement().starter not in (None, "shoal")
+
+
 def uses_mpi() -> bool:
     """Whether the workers find each other through MPI."""
-    starter = placement().starter
-    return os.environ.get(MPI) == "1" if starter == "shoal" else starter is not None
+    return size() > 1 and REGION not in os.environ
 
 
 def host() -> tuple[str, str]:

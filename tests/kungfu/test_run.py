@@ -62,7 +62,10 @@ def test_a_hostfile_saved_on_windows(tmp_path):
         ("-np two true", "-np takes a whole number"),
         ("-np", "needs a value"),
         ("-np 3 -H 127.0.0.1:2 true", "more than the host's 2 slots"),
-        ("-H 127.0.0.1:1,127.0.0.2:1 true", "this host only"),
+        (
+            "-H 127.0.0.1:1,127.0.0.2:1 true",
+            "Cannot tell which of 127.0.0.1, 127.0.0.2 is this host",
+        ),
         ("-w true", "drop -w"),
         ("-timeout 5 true", "not a duration"),
     ],

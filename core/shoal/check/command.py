@@ -15,7 +15,8 @@ from shoal import plugins
 from shoal.check.subject import Subject
 from shoal.check.topology import nearest_size, parse_cluster
 from shoal.errors import ConfigError, WorkerError
-from shoal.launch.job import Job, launch
+from shoal.launch.job import Job
+from shoal.launch.launcher import launch
 
 _USAGE = "Write KIND=NAME and KIND.OPTION=VALUE, such as: optimizer=sma optimizer.alpha=0.2"
 

@@ -218,6 +218,7 @@ class Group:
 
 
 _world: Group | None = None
+_unlaunched = False
 _joining = threading.Lock()
 
 
@@ -249,6 +250,8 @@ def set_topology(topology: str | Topology, **options: Any) -> None:
 
 
 def _join() -> Group:
+    global _unlaunched
+    _unlaunched = environment.placement().starter is None
     topology = plugins.create("topology", os.environ.get(environment.TOPOLOGY, "auto"))
     if environment.uses_mpi():
         network, cluster, _ = mpi.join()

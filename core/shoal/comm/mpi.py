@@ -53,6 +53,10 @@ def join() -> Membership:
     """A collective of all workers. The process stays in the job until it exits."""
     global _membership
     if _membership is None:
+        from shoal.launch.usher import take_seat  # it also runs as a program
+
+        _load()
+        take_seat()
         with _time_limit():
             _membership = _connect(_start())
         _report_exceptions(_membership.network)

@@ -1,25 +1,28 @@
-"""The launcher's side of a job."""
+"""What the launcher and the supervisors tell each other."""
 
 import dataclasses
 import json
 import math
 import shutil
 import signal
-import socket
-import subprocess
-import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
-from types import FrameType
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Self
 
-from shoal.errors import ConfigError, WorkerError
+from shoal import environment
+from shoal.comm.topology import Cluster
+from shoal.errors import ConfigError
+from shoal.launch.hosts import Host, fill
 from shoal.native import native
 
-DEFAULT_TIMEOUT = 1800.0
+DEFAULT_TIMEOUT = environment.DEFAULT_TIMEOUT
+GRACE = 3.0  # seconds between asking the workers to stop and killing them
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+# After its orders a supervisor gets single bytes: these two, or the number of a signal.
+STILL_HERE = 0
+ANOTHER_HOST_FAILED = 255
+# It answers in lines of this mark and JSON. A login script may print other lines before them.
+MARK = b"\x1eshoal "
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,80 +35,91 @@ class Job:
     show_output: bool = True
     label_output: bool = True  # start each line with its rank; otherwise stdout is left alone
     log_folder: str | None = None  # gets each rank's unfiltered output
+    stop_grace: float = GRACE  # seconds for the workers to end after a stop signal
+    restarts: int = 0
+    hosts: Sequence[Host] = ()  # filled in order; without any, this host
+    interface: str | None = None  # that the hosts talk over
+    # With the same command started on every host: which this is, and where the first listens.
+    own_host: int | None = None
+    port: int = 0
+    host_timeout: float = dataclasses.field(default_factory=environment.host_timeout)
+    start_timeout: float = dataclasses.field(default_factory=environment.start_timeout)
 
     def __post_init__(self) -> None:
-        if not 1 <= self.workers <= native.max_workers:
-            raise ConfigError(f"A job has 1 to {native.max_workers} workers, not {self.workers}.")
+        hosts = fill([Host(*host) for host in self.hosts], self.workers)
+        object.__setattr__(self, "hosts", hosts)
+        most = max((host.slots for host in hosts), default=self.workers)
+        if environment.is_foreign_rank():
+            self._check_as_rank()
+        elif not 1 <= most <= native.max_workers:
+            raise ConfigError(f"A host runs 1 to {native.max_workers} workers, not {most}.")
         if not self.command:
             raise ConfigError("Give the command to run, such as: shoal run -n 2 python train.py")
         if self.command[0].endswith(".py") and not shutil.which(self.command[0]):
             raise ConfigError(f"Start the command with Python: python {self.command[0]}")
         if math.isnan(self.timeout) or self.timeout <= 0:
             raise ConfigError(f"The timeout is a positive number of seconds, not {self.timeout}.")
+        if not 0 <= self.port < 65536:
+            raise ConfigError(f"A port is a number below 65536, not {self.port}.")
+        if self.restarts < 0:
+            raise ConfigError(f"The number of restarts is 0 or more, not {self.restarts}.")
+
+    def _check_as_rank(self) -> None:
+        starter, _, size, *_ = environment.placement()
+        started = f"This process is one of {size} workers of {starter}"
+        if self.hosts:
+            raise ConfigError(f"{started}, which chooses the hosts: leave out the list of hosts.")
+        if self.workers != size:
+            raise ConfigError(f"{started}, not of {self.workers}: leave out the number of workers.")
+        if self.restarts:
+            raise ConfigError(
+                f"{started}, so Shoal cannot restart the job. Leave out the restarts, or let Shoal "
+                "start the workers from a list of hosts."
+            )
+
+    @property
+    def cluster(self) -> Cluster:
+        """Another launcher's workers count as one host, until they have met."""
+        hosts = tuple(k for k, host in enumerate(self.hosts) for _ in range(host.slots))
+        return Cluster(hosts or (0,) * self.workers)
+
+
+@dataclasses.dataclass(frozen=True)
+class Orders:
+    """One supervisor's part in a job."""
+
+    job: Job
+    restart: int = 0
+    index: int = 0  # of its host
+    meeting: tuple[str, int] = ("", 0)  # where the first host listens; it picks for a port of 0
+    forward: bool = False  # send the output to the launcher, which has other hosts' too
+    # For a supervisor that ssh started.
+    folder: str | None = None
+    variables: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def encode(self) -> bytes:
+        return json.dumps(dataclasses.asdict(self)).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, line: bytes) -> Self:
+        fields = json.loads(line)
+        try:
+            return cls(**fields | {"job": Job(**fields["job"])})
+        except TypeError:
+            raise ConfigError("Install the same version of Shoal on every host.") from None
+
+
+# lost: a host is out of reach. refused: a worker rejected its input. ended: the job cannot go on,
+# through no worker's fault. died and raised: a worker did. followed: a worker or host noticed that
+# another had failed. Of several failures, the cause is the one whose kind comes first here.
+Kind = Literal["lost", "refused", "ended", "died", "raised", "followed"]
 
 
 class Failure(NamedTuple):
-    """The arguments of a WorkerError, as the supervisor sends them."""
-
     message: str
-    exit_code: int
-    refused: bool = False
+    exit_code: int = 1
+    kind: Kind = "ended"
 
 
-def launch(job: Job) -> None:
-    """Run a job until it ends and none of its processes is left.
-
-    Raises WorkerError if a worker fails, and SystemExit if a signal stops the job.
-    """
-    if job.log_folder:
-        try:
-            Path(job.log_folder).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ConfigError(f"Cannot create {job.log_folder}: {error.strerror}.") from None
-    ours, theirs = socket.socketpair()
-    with ours, ours.makefile("rw") as channel:
-        with theirs:
-            supervisor = subprocess.Popen(
-                # -P: a user's folder named like a module must not shadow it.
-                [sys.executable, "-P", "-m", "shoal.launch.supervisor", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        print(json.dumps(dataclasses.asdict(job)), file=channel, flush=True)
-        with _forwarding_signals(ours) as received:
-            answer = channel.readline()
-            supervisor.wait()
-    if received:
-        print(f"shoal: stopped by {signal.Signals(received[0]).name}", file=sys.stderr)
-        raise SystemExit(128 + received[0])
-    if not answer:
-        raise WorkerError(f"The job's supervisor ended with status {supervisor.returncode}.", 1)
-    if failure := json.loads(answer):
-        raise WorkerError(*failure)
-
-
-@contextmanager
-def _forwarding_signals(supervisor: socket.socket) -> Iterator[list[int]]:
-    """Send the supervisor each signal's number. Yields the stop signals received."""
-    received: list[int] = []
-
-    def forward(number: int, frame: FrameType | None) -> None:
-        if number in STOP_SIGNALS:
-            received.append(number)
-        try:
-            supervisor.send(bytes([number]))
-        except OSError:
-            return  # the job has already ended
-        if number == signal.SIGTSTP:
-            signal.raise_signal(signal.SIGSTOP)
-
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in (*STOP_SIGNALS, signal.SIGTSTP, signal.SIGCONT):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                previous[number] = signal.signal(number, forward)
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+def frame(*message: object) -> bytes:
+    return MARK + json.dumps(message).encode() + b"\n"

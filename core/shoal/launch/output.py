@@ -8,6 +8,8 @@ import threading
 import time
 from pathlib import Path
 
+from shoal.launch.job import Job, frame
+
 # Notices that TensorFlow prints before it reads its log level, or at the level of errors.
 _NOISE = re.compile(
     rb"WARNING: All log messages before absl::InitializeLog\(\) is called"
@@ -20,6 +22,7 @@ _REST_OF_NOTICE = re.compile(rb"(=== Source Location Trace: ===|\S+\.cc:\d+)?\s*
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _PATIENCE = 0.1  # seconds before an unfinished line, such as a prompt or a progress bar, is shown
 _LONGEST_LINE = 1 << 16
+MOST_BACKLOG = 1 << 20  # bytes, beyond which a worker's output is left in its pipe
 
 
 class Terminal:
@@ -43,7 +46,7 @@ class Terminal:
     def write(self, writer: object, label: bytes, text: bytes) -> None:
         start = b"" if self.unfinished is writer else b"\n" * (self.unfinished is not None) + label
         self.unfinished = None if text.endswith((b"\n", b"\r")) else writer
-        if self._writer.ident is None:  # only now, because the workers are forked first
+        if self._writer.ident is None:  # only now: workers are best forked with no thread about
             self._writer.start()
         self._queued += len(start + text)
         self._queue.put(start + text)
@@ -77,6 +80,12 @@ class Relay:
         self._held = b""
         self._held_since = 0.0
 
+    @classmethod
+    def of(cls, job: Job, rank: int, terminal: Terminal) -> "Relay":
+        label = f"[{rank}] " if job.label_output and job.workers > 1 else ""
+        log = Path(job.log_folder, f"rank{rank}.log") if job.log_folder else None
+        return cls(terminal, label, log)
+
     def feed(self, data: bytes) -> None:
         if self.log is not None:
             with self.log.open("ab") as log:
@@ -99,3 +108,19 @@ class Relay:
         self._in_notice = bool(continues or _NOISE.match(text))
         if not self.muted and not self._in_notice:
             self.terminal.write(self, self.label, text)
+
+
+class Forwarder:
+    """Carries one stream of one worker to a Relay in the launcher."""
+
+    def __init__(self, channel: Terminal, rank: int, stream: int) -> None:
+        self.terminal = channel
+        self.rank, self.stream = rank, stream
+        self.muted = False
+
+    def feed(self, data: bytes) -> None:
+        message = frame("output", self.rank, self.stream, self.muted, data.decode("latin-1"))
+        self.terminal.write(None, b"", message)
+
+    def flush(self, *, now: bool = False) -> None:
+        pass

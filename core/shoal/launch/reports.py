@@ -1,4 +1,4 @@
-"""How a worker tells the supervisor why it is ending."""
+"""How a worker tells the supervisor that it is joining, or why it is ending."""
 
 import contextlib
 import json
@@ -14,7 +14,8 @@ from shoal import environment
 
 # raised: an uncaught exception, whose traceback is on stderr. refused: bad input, with a complete
 # message. exiting: where sys.exit was called, which matters only if the job fails because of it.
-Event = Literal["raised", "refused", "exiting"]
+# joining: it has begun to wait, inside MPI, for all the others.
+Event = Literal["raised", "refused", "exiting", "joining"]
 
 
 class Report(NamedTuple):
@@ -24,6 +25,8 @@ class Report(NamedTuple):
 
 
 def report(event: Event, text: str) -> None:
+    if environment.REPORTS not in os.environ:
+        return
     # A process that outlives its supervisor has nobody to tell.
     with contextlib.suppress(OSError), Path(os.environ[environment.REPORTS]).open("w") as pipe:
         print(json.dumps(Report(event, text, os.getpid())), file=pipe)

@@ -16,6 +16,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from shoal import plugins
 from shoal.errors import ConfigError, ShoalError, suggest
+from shoal.launch import hosts
 from shoal.train import config
 from shoal.train.sweep import Sweep
 from shoal.train.tracking import awaiting_trackers
@@ -46,6 +47,7 @@ def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path],
                 folder.rmdir()
 
     _register_plugins()
+    OmegaConf.register_new_resolver("default_workers", _default_workers, replace=True)
     saved_arguments, sys.argv = sys.argv, ["shoal train", *map(_as_override, arguments)]
     os.environ[_FULL_ERRORS] = "1"
     try:
@@ -64,10 +66,12 @@ def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path],
 
 
 def _as_override(argument: str) -> str:
-    """Shells leave the ~ of `key.path=~/data` alone, and Hydra cannot read it."""
+    """Hydra cannot read the ~ of `key.path=~/data`, and takes `hosts=a,b` for a sweep."""
     key, _, value = argument.partition("=")
     if key.startswith("--") and key[2:].partition(".")[0] in config.Config.model_fields:
         raise ConfigError(f"Settings take no dashes: write {key[2:]}={value or 'VALUE'}.")
+    if key == "hosts" and value != "null" and not value.startswith(("'", '"', "[", "$")):
+        return f"{key}='{value}'"
     return f"{key}='{Path(value).expanduser()}'" if value.startswith("~/") else argument
 
 
@@ -80,6 +84,13 @@ def _register_plugins() -> None:
                 store.store(name, {"name": name, **options}, group=kind, provider="shoal")
             except (ShoalError, OmegaConfBaseException):  # it fails only the job that chooses it
                 store.store(name, {"name": name}, group=kind, provider="shoal")
+
+
+def _default_workers(names: Any, hostfile: Any) -> int:
+    try:
+        return hosts.default_workers(hosts.listed(names, hostfile))
+    except ConfigError:  # the job reads them again, and says what is wrong
+        return hosts.DEFAULT_WORKERS
 
 
 def _plain(node: Any, **options: bool) -> dict[str, Any]:

@@ -125,6 +125,10 @@ class Config(_Section):
     schedule: Schedule = Schedule()
     workers: PositiveInt
     mesh: Mesh = Mesh()
+    hosts: str | list[str] | None = None
+    hostfile: str | None = None
+    interface: str | None = None
+    restarts: NonNegativeInt = 0
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)]
     timeout: PositiveFloat
     resume: str | None = None

@@ -1,15 +1,16 @@
 """The launcher's side of `shoal train`."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from shoal import plugins
+from shoal import environment, plugins
 from shoal.comm.group import prove_routes
 from shoal.errors import WorkerError
-from shoal.launch.job import Job, launch
-from shoal.train import composing, resuming
+from shoal.launch import hosts
+from shoal.launch.job import Job
+from shoal.launch.launcher import launch
+from shoal.train import composing, following, resuming
 from shoal.train.config import check
 from shoal.train.folder import RunFolder
 from shoal.train.status import recording_status
@@ -18,7 +19,14 @@ from shoal.train.tracking import tracked
 
 def train(arguments: Sequence[str]) -> None:
     """Run the jobs that these Hydra arguments describe."""
-    composing.for_each_job(resuming.expand(arguments), _run)
+
+    def lead() -> None:
+        composing.for_each_job(resuming.expand(arguments), _run)
+
+    if environment.is_foreign_rank():
+        following.lead_or_follow(arguments, lead)
+    else:
+        lead()
 
 
 def _run(settings: dict[str, Any], path: Path) -> None:
@@ -28,28 +36,28 @@ def _run(settings: dict[str, Any], path: Path) -> None:
         plugins.check_option_names(plugins.find(kind, choice.name), choice.options)
     folder = RunFolder(path)
     # Workers get the resolved config: they cannot compose the same one, as ${now:} shows.
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "shoal.train.worker",
-        str(path),
-        config.model_dump_json(),
-    ]
+    command = [*following.WORKER, str(path), config.model_dump_json()]
+    listed = hosts.listed(config.hosts, config.hostfile)
     job = Job(
         command,
         config.workers,
-        timeout=config.timeout,
+        timeout=following.timeout(config.timeout),
         label_output=False,
         log_folder=str(folder.logs),
+        stop_grace=config.checkpoint.grace,
+        restarts=config.restarts,
+        # Rank 0 writes to the folder, so it runs here if it can.
+        hosts=sorted(listed, key=lambda host: not hosts.is_this_host(host.name)),
+        interface=config.interface,
     )
-    prove_routes(config.create("topology"), config.workers)
+    prove_routes(config.create("topology"), job.cluster)
     with (
         resuming.claimed(folder, config),
         tracked(config.model_dump(), folder),
         recording_status(folder),
     ):
         try:
+            following.note_launch()
             launch(job)
         except WorkerError as error:
             if error.refused and config.resume is None:

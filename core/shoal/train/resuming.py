@@ -9,7 +9,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from shoal import plugins
+from shoal import environment, plugins
 from shoal.checkpoint.archive import Archive
 from shoal.errors import CheckpointError, ConfigError
 from shoal.train.config import Config
@@ -39,6 +39,9 @@ def expand(arguments: Sequence[str]) -> list[str]:
     for pair in _ALTERNATIVES:
         if any(f"train.{key}" in given for key in pair):
             stored["train"] |= dict.fromkeys(pair)
+    if environment.is_foreign_rank() or given.keys() & {"hosts", "hostfile"}:  # placed anew
+        for key in ("hosts", "hostfile", "workers"):
+            stored.pop(key, None)
     choices = [] if "inner" in given else ["~inner"]
     for group in (key for key, section in list(stored.items()) if isinstance(section, Mapping)):
         if group not in given and group in plugins.KINDS:

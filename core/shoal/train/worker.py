@@ -1,4 +1,7 @@
-"""One worker of the training job: python -m shoal.train.worker FOLDER CONFIG_AS_JSON"""
+"""One worker of the training job: python -m shoal.train.worker FOLDER CONFIG_AS_JSON
+
+Only rank 0's arguments count.
+"""
 
 import os
 import signal
@@ -7,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import shoal
+from shoal.comm.objects import gather_objects
 from shoal.errors import CollectiveError, ShoalError
 from shoal.garbage import collect_rarely
 from shoal.launch.reports import report
@@ -27,16 +31,31 @@ def main(folder: RunFolder, config: Config) -> None:
 
 
 def _load_dataset(config: Config) -> Any:
-    """Rank 0 goes first, so that files are downloaded once."""
-    if shoal.rank() > 0:
+    """Rank 0 goes first and then a worker of each host, so that a cache downloads a file once."""
+    turn = 0 if shoal.rank() == 0 else 1 if shoal.local_rank() == 0 else 2
+    for _ in range(turn):
         shoal.barrier()
     dataset = config.create("dataset")
-    if shoal.rank() == 0:
+    for _ in range(turn, 2):
         shoal.barrier()
     for split in ("train", "test"):
         if dataset.length(split) == 0:
             raise shoal.DataError(f"dataset {config.dataset.name} has no {split} examples.")
     return dataset
+
+
+def _agree_on_run() -> tuple[RunFolder, Config]:
+    arguments = gather_objects(sys.argv[1:] if shoal.rank() == 0 else None)[0]
+    if not arguments:
+        raise shoal.ConfigError("Rank 0 has started no run: see its output.")
+    folder, config = RunFolder(Path(arguments[0])), Config.model_validate_json(arguments[1])
+    if shoal.rank() == 0 and not folder.manifest.exists():
+        raise shoal.ConfigError(
+            f"Rank 0 runs on {os.uname().nodename}, which does not see {folder.path}. Start the "
+            "job on one of its hosts, or choose a hydra.run.dir that they share."
+        )
+    config.workers = shoal.size()  # a restart may have fewer
+    return folder, config
 
 
 if __name__ == "__main__":
@@ -45,7 +64,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ["KERAS_BACKEND"] = "tensorflow"
     try:
-        main(RunFolder(Path(sys.argv[1])), Config.model_validate_json(sys.argv[2]))
+        main(*_agree_on_run())
     except BrokenPipeError:
         report("refused", "Cannot pass on the output: Broken pipe.")
         sys.exit(1)
