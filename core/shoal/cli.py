@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shoal import environment, plugins
+from shoal.comm import mpi
 from shoal.comm.group import prove_routes
-from shoal.errors import CollectiveError, ShoalError, WorkerError
+from shoal.errors import CollectiveError, InstallationError, ShoalError, WorkerError
 from shoal.launch import cores, hosts
 from shoal.launch.job import DEFAULT_TIMEOUT, Job
 from shoal.launch.launcher import launch
@@ -183,4 +184,8 @@ def _info(options: argparse.Namespace) -> None:
         gpus = f"none ({error})"
     print(f"GPUs        {gpus}")
     print("transport   shared memory")
+    try:
+        print(f"MPI         {mpi.describe()}")
+    except InstallationError:
+        print("MPI         none, so one host only: pip install 'shoal[mpi]'")
     print(f"cores       {min(len(cpus), cores.cpu_quota()):g}")

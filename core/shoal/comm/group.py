@@ -228,6 +228,8 @@ def world() -> Group:
     if _world is None:
         with _joining:
             _world = _world or _emulating(_join())
+    if _unlaunched and environment.tasks():
+        raise ConfigError("Set TF_CONFIG before the first collective: this process ran it alone.")
     return _world
 
 

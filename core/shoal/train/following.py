@@ -5,6 +5,7 @@ Rank 0 alone reads the command line and owns the run. Its worker tells the other
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Sequence
 
 from shoal import environment
@@ -14,6 +15,8 @@ from shoal.launch.launcher import launch
 
 WORKER = [sys.executable, "-P", "-m", "shoal.train.worker"]
 _FOLLOWERS_GRACE = 3600.0  # they end when rank 0 does, which has the run's own limit
+# Seconds for rank 0 to record how the run ended, as mpiexec kills it when another rank fails.
+_COURTESY = 10.0
 _launched = False
 
 
@@ -21,7 +24,7 @@ def lead_or_follow(arguments: Sequence[str], lead: Callable[[], None]) -> None:
     if {"-m", "--multirun", "hydra.mode=multirun"} & {word.lower() for word in arguments}:
         raise one_run_only()
     if environment.rank() > 0:
-        launch(_bare_worker())
+        _follow()
         return
     try:
         lead()
@@ -34,6 +37,18 @@ def lead_or_follow(arguments: Sequence[str], lead: Callable[[], None]) -> None:
         if not _launched:  # the others are waiting to hear from this rank's worker
             with contextlib.suppress(WorkerError):
                 launch(_bare_worker())
+
+
+def _follow() -> None:
+    try:
+        launch(_bare_worker())
+    except WorkerError as error:
+        print(f"shoal: {error}", file=sys.stderr)
+        time.sleep(0 if error.refused else _COURTESY)
+        raise SystemExit(error.exit_code) from None
+    except SystemExit:
+        time.sleep(_COURTESY)
+        raise
 
 
 def note_launch() -> None:
