@@ -92,15 +92,15 @@ def placement(variables: Mapping[str, str] = os.environ) -> Placement:
             if found.size > 1 or starter == "shoal":
                 return found
             break  # a lone task, as of srun --pty, is free to start a job of its own
+    if found_tasks := tasks(variables):
+        addresses, own = found_tasks
+        beside = [r for r, (name, _) in enumerate(addresses) if name == addresses[own][0]]
+        return Placement(TF_CONFIG, own, len(addresses), beside.index(own), len(beside))
     if int(variables.get("PMI_SIZE", 1)) > 1:
         raise ConfigError(
             f"This is one of {variables['PMI_SIZE']} processes of a launcher that Shoal does not "
             "know. Use shoal run, srun, or the mpiexec of MPICH or Open MPI."
         )
-    if found_tasks := tasks(variables):
-        addresses, own = found_tasks
-        beside = [r for r, (name, _) in enumerate(addresses) if name == addresses[own][0]]
-        return Placement(TF_CONFIG, own, len(addresses), beside.index(own), len(beside))
     return Placement()
 
 

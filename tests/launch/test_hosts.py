@@ -88,6 +88,10 @@ def test_workers_fill_the_hosts_in_order():
         (STEP | OPEN_MPI, ("Open MPI's mpiexec", 1, 4, 1, 2)),
         (STEP | MPICH | {"PMI_RANK": "0", "PMI_SIZE": "1"}, (None, 0, 1, 0, 1)),
         (tf_config("worker", 1, worker=["b:1", "a:2"], chief=["a:1"]), ("TF_CONFIG", 2, 3, 1, 2)),
+        (
+            tf_config("worker", 1, worker=["a:1", "b:1"]) | {"PMI_SIZE": "2"},
+            ("TF_CONFIG", 1, 2, 0, 1),
+        ),
         (tf_config("evaluator", 0, worker=["a:1", "b:1"]), (None, 0, 1, 0, 1)),
         (tf_config("worker", 0, worker=["a:1"]), (None, 0, 1, 0, 1)),
         ({"TF_CONFIG": ""}, (None, 0, 1, 0, 1)),

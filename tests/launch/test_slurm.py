@@ -62,7 +62,7 @@ def test_srun_gives_one_job_or_says_why_not(slurm):
     assert result.returncode and not result.stdout and "pmi2 for MPICH" in result.stderr
 
 
-def test_the_batch_example_saves_when_told_to_stop(slurm, tmp_path):
+def test_the_batch_example_saves_when_told_to_stop_and_continues(slurm, tmp_path):
     settings = ["model=slp", "train.epochs=1000", "wandb.mode=offline"]
     job = slurm("sbatch", "--parsable", ROOT / "examples/train.sbatch", *settings).stdout.strip()
     folder, log = tmp_path / f"outputs/slurm-{job}", tmp_path / f"slurm-{job}.out"
@@ -73,3 +73,11 @@ def test_the_batch_example_saves_when_told_to_stop(slurm, tmp_path):
     assert json.loads((folder / "status.json").read_text())["state"] == "stopped"
     assert "workers: 4" in (folder / "config.yaml").read_text()
     assert list(tmp_path.glob("outputs/*")) == [folder]
+
+    # Slurm holds a requeued job back for two minutes, so the next job stands in for it.
+    folder = folder.rename(folder.with_name(f"slurm-{int(job) + 1}"))
+    before = (folder / "metrics.jsonl").read_text()
+    slurm("sbatch", "--ntasks-per-node=1", ROOT / "examples/train.sbatch")
+    assert wait_until(lambda: (folder / "metrics.jsonl").stat().st_size > len(before), 120)
+    assert (folder / "metrics.jsonl").read_text().startswith(before.rpartition("\n{")[0])
+    assert "workers: 2" in (folder / "config.yaml").read_text()

@@ -76,13 +76,11 @@ class Attempt:
             link.send()
         for error in (terminal.error for terminal in self.terminals if terminal.error):
             self._fail(Failure(f"Cannot pass on the output: {error.strerror}."))
-        if max(terminal.backlog for terminal in self.terminals) > MOST_BACKLOG:
-            if not self.dismissed:
-                time.sleep(_TICK)  # the hosts wait for the reader, and are not to blame
-                for link in self.links:
-                    link.silence.reset()
-                return
-            self.relays.clear()
+        if max(t.backlog for t in self.terminals) > MOST_BACKLOG and not self.dismissed:
+            time.sleep(_TICK)  # the hosts wait for the reader, and are not to blame
+            for link in self.links:
+                link.silence.reset()
+            return
         for key, _ in self.selector.select(_TICK):
             link = key.data
             if link.done:

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import shutil
 import signal
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
@@ -55,8 +54,6 @@ class Job:
             raise ConfigError(f"A host runs 1 to {native.max_workers} workers, not {most}.")
         if not self.command:
             raise ConfigError("Give the command to run, such as: shoal run -n 2 python train.py")
-        if self.command[0].endswith(".py") and not shutil.which(self.command[0]):
-            raise ConfigError(f"Start the command with Python: python {self.command[0]}")
         if math.isnan(self.timeout) or self.timeout <= 0:
             raise ConfigError(f"The timeout is a positive number of seconds, not {self.timeout}.")
         if not 0 <= self.port < 65536:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shutil
 import signal
 import sys
 import threading
@@ -21,6 +22,8 @@ def launch(job: Job, before_restart: Callable[[Job], Job] | None = None) -> None
 
     Raises WorkerError if a worker fails, and SystemExit if a signal stops the job.
     """
+    if job.command[0].endswith(".py") and not shutil.which(job.command[0]):
+        raise ConfigError(f"Start the command with Python: python {job.command[0]}")
     if job.log_folder:
         try:
             Path(job.log_folder).mkdir(parents=True, exist_ok=True)
