@@ -249,7 +249,9 @@ Group::Team& Group::choose_team(const Collective& collective) {
 // A mix also notes its phase in the signature, and a transfer its sender.
 const Plan& Group::Team::choose_plan(const Collective& collective, size_t bytes,
                                      Signature& signature) const {
-  if (topology.routes.empty()) throw Error("the group has no topology");
+  if (topology.routes.empty())
+    throw Error(
+        "the group has no topology that suits its size: give it one with its set_topology()");
   const Route& route = std::prev(topology.routes.upper_bound(bytes))->second;
   if (collective.kind == Kind::kAllGather) {
     if (route.all_gather) return *route.all_gather;

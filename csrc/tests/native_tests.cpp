@@ -73,6 +73,8 @@ void add(Collective& call, const std::vector<T>& input, std::vector<T>& output, 
   call.add(input.data(), output.data(), type, &length, 1);
 }
 
+int32_t value(size_t i, int rank) { return i % 251 + 2 * rank; }
+
 // Every kernel on arbitrary bits, with exact allocations, gives what the portable build gives.
 void test_kernels() {
   const Kernels& portable = *available_kernels().back();
@@ -115,7 +117,6 @@ void test_kernels() {
 
 void test_collectives(Group& group, size_t length) {
   const int rank = group.rank(), size = group.size();
-  const auto value = [](size_t i, int of) { return static_cast<int32_t>(i % 251 + 2 * of); };
   std::vector<int32_t> whole(length), sum(length), copy(length), gathered(length * size);
   std::vector<float> first(length / 3), second(length);
   for (size_t i = 0; i < length; ++i) second[i] = whole[i] = value(i, rank);
@@ -148,6 +149,31 @@ void test_collectives(Group& group, size_t length) {
     CHECK(i >= first.size() || first[i] == middle);
     CHECK(copy[i] == value(i, size - 1));
     for (int of = 0; of < size; ++of) CHECK(gathered[of * length + i] == value(i, of));
+  }
+}
+
+// Rank r's list has a block of `length` for each rank. Each also sends it to the next.
+void test_blocks(Group& group, size_t length) {
+  const int rank = group.rank(), size = group.size();
+  std::vector<int32_t> own(size * length), reduced(length), swapped(own.size()), passed(own.size());
+  for (size_t i = 0; i < own.size(); ++i) own[i] = value(i, rank);
+  const auto run = [&](Kind kind, std::vector<int32_t>& output) {
+    Collective call{kind, ReduceOp::kSum, 0, 1, 0, {}, Wire::kUnchanged, 0, rank + 1, rank - 1};
+    call.size = size;
+    add(call, own, output, DType::kInt32);
+    if (kind == Kind::kSend) call.buffers[0].output = nullptr;
+    group.run(call);
+  };
+  run(Kind::kReduceScatter, reduced);
+  run(Kind::kAllToAll, swapped);
+  if (rank > 0) run(Kind::kReceive, passed);
+  if (rank + 1 < size) run(Kind::kSend, passed);
+
+  for (size_t i = 0; i < length; ++i) {
+    const size_t place = rank * length + i;
+    CHECK(reduced[i] == (value(place, 0) + size - 1) * size);
+    for (int of = 0; of < size; ++of) CHECK(swapped[of * length + i] == value(place, of));
+    CHECK(rank == 0 || passed[place] == value(place, rank - 1));
   }
 }
 
@@ -221,12 +247,14 @@ void test_topology() {
     group.set_topology(topologies[rank]);
     for (size_t length : {0, 1, 17, 1000, 65537, 700001}) test_collectives(group, length);
     for (size_t length : {0, 17, 300001}) {
+      test_blocks(group, length);
       test_conversions(group, length);
       test_gossip(group, length);
     }
     device.index = 0;
     for (size_t length : {0, 17, 5000}) {
       test_collectives(group, length);
+      test_blocks(group, length);
       test_conversions(group, length);
       test_gossip(group, length);
     }

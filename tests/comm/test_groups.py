@@ -194,3 +194,20 @@ def test_a_mesh_may_have_axes_of_any_name():
     assert mesh.shape == {"data": 2, "stage": 2, "model": 2}
     assert [mesh[axis].members for axis in mesh.shape] == [[2, 6], [4, 6], [6, 7]]
     assert mesh.trainers.members == [2, 3, 6, 7]
+
+
+def test_a_topology_for_one_size_troubles_only_the_groups_that_are_used(workers):
+    def check():
+        pair = shoal.world().subgroup([0, 1])
+        shoal.set_tree([0, 0, 1])
+        assert shoal.all_reduce(1, group=shoal.mesh(model=1).data) == 3
+        if pair.rank >= 0:
+            with pytest.raises(shoal.ConfigError, match=r"of 2 workers.*its own"):
+                shoal.all_gather(ONES, group=pair)
+            with pytest.raises(shoal.CollectiveError, match="no topology that suits its size"):
+                shoal.all_reduce(ONES, group=pair)
+            pair.set_topology(shoal.create("topology", "ring"))
+            assert shoal.all_reduce(1, group=pair) == 2
+        shoal.set_topology("auto")
+
+    workers(3).run(check)

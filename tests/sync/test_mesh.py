@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 
 import keras
 import numpy as np
@@ -150,6 +151,38 @@ def test_the_saved_model_opens_without_shoal(workers, tmp_path):
 
     workers(2).run(save)
     succeed(sys.executable, "-c", OPENS_WITH_STOCK_KERAS, tmp_path / "1.keras")
+
+
+class Subclassed(keras.Model):
+    """Keras creates its variables only after it has traced the call."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.up = ColumnParallelDense(8, split_output=True)
+        self.down = RowParallelDense(2, split_input=True)
+
+    def call(self, x):
+        return self.down(tf.nn.relu(self.up(x)))
+
+
+@pytest.mark.slow
+def test_a_subclass_stays_in_step_through_shuffling_and_uneven_data(workers, tmp_path):
+    def train():
+        with meshed(2) as mesh:
+            model = Subclassed()
+            model.compile("adam", "mse")
+            shoal.distribute(model, "local_sgd")
+            x, y = batch(0, mesh.data.rank, rows=12 + 8 * mesh.data.rank)
+            with warnings.catch_warnings(action="error", category=RuntimeWarning):
+                model.fit(x, y, batch_size=4, epochs=2, validation_split=0.25, verbose=0)
+            assert model.up.kernel.shape == (FEATURES, 4)
+            if shoal.rank() == 3:
+                model.save(tmp_path / "model.keras")
+            return model.predict(batch(1, 0)[0], verbose=0)
+
+    predictions = workers(4).run(train)
+    saved = keras.saving.load_model(tmp_path / "model.keras", {"Subclassed": Subclassed})
+    close(predictions, [saved(batch(1, 0)[0])] * 4)
 
 
 ASYNCHRONOUS = ["no_sync", "pair_averaging"]

@@ -70,6 +70,11 @@ class Group:
         self._lock = threading.Lock()
         self._planned: set[tuple[str, int]] = set()
         self._subgroups: dict[tuple[int, ...], Group] = {}
+        self._refusal: str | None = None  # why it has no plans
+        self.inherit(topology)
+
+    def inherit(self, topology: Topology) -> None:
+        """`set_topology`, for one that was not chosen for this group in particular."""
         self.set_topology(topology)
 
     def __repr__(self) -> str:
@@ -134,7 +139,7 @@ class Group:
         key = tuple(members[rank] for rank in chosen)
         if key not in self._subgroups:
             handle = self.handle.subgroup(next(_subgroup_ids), key)
-            self._subgroups[key] = Group(handle, self.topology, self._processes)
+            self._subgroups[key] = _Subgroup(handle, self.topology, self._processes)
         return self._subgroups[key]
 
     def with_subgroups(self) -> Iterator["Group"]:
@@ -163,7 +168,7 @@ class Group:
         if self.rank < 0:
             self.topology = topology
             return
-        if topology.native and self.rank == 0 and not mpi.membership():
+        if topology.native and environment.rank() == 0 and not mpi.membership():
             warnings.warn("this job does not use MPI, so Shoal does the sums itself", stacklevel=2)
         cluster = self.cluster
         schedules = prove_routes(topology, cluster)
@@ -180,7 +185,7 @@ class Group:
             self.handle.set_topology(fingerprint, plans, *mixes, topology.nccl, topology.native)
             self._fingerprint, self._mixes = fingerprint, mixes
             self._schedules, self._plans = schedules, plans
-            self.topology, self.gossip = topology, gossip
+            self.topology, self.gossip, self._refusal = topology, gossip, None
 
     def plan(self, kind: str, root: int) -> None:
         """Prepare a broadcast or an all-gather, which are derived when first used."""
@@ -188,6 +193,8 @@ class Group:
             raise ConfigError(
                 f"rank {environment.rank()} called {kind} on a group that it is not in"
             )
+        if self._refusal:
+            raise ConfigError(self._refusal)
         if kind == "reduce_scatter":  # which is an all-gather backwards
             kind = "all_gather"
         if kind == "mix" and self.gossip.refusal:
@@ -215,6 +222,17 @@ class Group:
                 plans[least].broadcasts[root] = lower(broadcast_schedule(schedule, root), self.rank)
             else:
                 plans[least].all_gather = lower(all_gather_schedule(schedule), self.rank)
+
+
+class _Subgroup(Group):
+    def inherit(self, topology: Topology) -> None:
+        """A topology for one size, such as a given tree, is an error only if this group is used."""
+        try:
+            self.set_topology(topology)
+        except (ConfigError, PluginError) as error:
+            self.handle.set_members(self.members)  # which drops its plans
+            self.topology = topology
+            self._refusal = f"{error}. Give {self} its own, with its set_topology()."
 
 
 _world: Group | None = None
@@ -248,7 +266,7 @@ def set_topology(topology: str | Topology, **options: Any) -> None:
     """Route all later collectives by a topology plugin's name and options, or by an instance."""
     chosen = plugins.resolve("topology", topology, options)
     for group in world().with_subgroups():
-        group.set_topology(chosen)
+        group.inherit(chosen)
 
 
 def _join() -> Group:

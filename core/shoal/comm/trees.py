@@ -7,9 +7,8 @@ from numbers import Integral
 
 import numpy as np
 
-from shoal import plugins
 from shoal.comm.gossip import Gossip, search
-from shoal.comm.group import world
+from shoal.comm.group import set_topology
 from shoal.comm.objects import gather_objects
 from shoal.comm.proof import name_ranks
 from shoal.comm.topology import Add, Cluster, Copy, Graphs, Rounds, Topology
@@ -37,7 +36,7 @@ def set_tree(parents: Sequence[int]) -> None:
                 f"ranks disagree on the tree: rank 0 gave {trees[0]}, but rank {rank} gave {tree}"
             )
     try:
-        world().set_topology(plugins.create("topology", "tree", parents=trees[0]))
+        set_topology("tree", parents=trees[0])
     except PluginError as error:  # the fault is the caller's
         raise ConfigError(str(error)) from None
 

@@ -57,7 +57,7 @@ class Consensus:
         self._replica, self._agreed = list(own.values()), self._seen[list(own)]
         self.covered = set(map(id, variables))
         _standing[self] = None
-        splits.join(self._watched)
+        self._joined = splits.join(self._watched)
 
     def adopt_changes(self) -> None:
         """A collective: give all ranks whatever has since been assigned on only some of them."""
@@ -90,7 +90,7 @@ class Consensus:
             if id(variable) in own:
                 variable.assign(own[id(variable)])
         _standing.pop(self, None)
-        splits.forget(self._watched)
+        splits.forget(self._joined)
 
 
 def _concluding(variables: Sequence[Variable]) -> list[DrivenWorker]:

@@ -177,7 +177,7 @@ class DistributedModel:
             raise
 
     def _check_alone(self) -> None:
-        if _alone.get() and any(map(splits.split_of, self.model.weights)):
+        if _alone.get() and mesh().model.size > 1:
             raise ConfigError("A split model cannot evaluate alone: evaluate it on all ranks.")
 
     def _check_training(self) -> None:

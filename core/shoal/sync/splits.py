@@ -68,10 +68,17 @@ def gather(variable: Any) -> Any:
     return np.concatenate(all_gather(value, group=split.group), split.axis) if split else value
 
 
-def join(variables: Iterable[Any]) -> None:
-    """A collective: let any rank save these variables, until they change."""
+def join(variables: Iterable[Any]) -> list[Any]:
+    """A collective: let any rank save these variables, until they change.
+
+    Returns those that this rank could not save before.
+    """
+    new = []
     for variable, split in _marked(variables):
+        if not split.knows_whole(variable):
+            new.append(variable)
         split.whole, split.loaded = gather(variable), False
+    return new
 
 
 def forget(variables: Iterable[Any]) -> None:
