@@ -78,10 +78,25 @@ def steps(interface: str, title: str) -> None:
     table(f"{title}, relative to no synchronisation", ["Model", "XLA", "None", *baselines], rows)
 
 
+def mesh() -> None:
+    launcher = [sys.executable, "-m", "shoal", "run", "-n", str(WORKERS)]
+    rows = [
+        [
+            str(case["batch"]),
+            *(f"{median(case['samples'][axis]) * 1e3:.2f} ms" for axis in ("data", "model")),
+            f"{paired_ratio(case['samples']['data'], case['samples']['model']):.2f}x",
+        ]
+        for case in collect([*launcher, sys.executable, "-m", "benchmarks.mesh"])
+    ]
+    header = ["Global batch", "Data axis", "Model axis", "The model axis's lead"]
+    table("One step of Adam on parallel_mlp, with two pairs of 2,048 units", header, rows)
+
+
 SECTIONS: dict[str, Callable[[], None]] = {
     "all_reduce": all_reduce,
     "step": lambda: steps("function", "One step of plain SGD in a tf.function"),
     "fit": lambda: steps("fit", "One step of plain SGD in fit"),
+    "mesh": mesh,
 }
 
 if __name__ == "__main__":

@@ -86,7 +86,7 @@ def test_collectives_give_the_gradient_of_the_sum_of_all_losses(workers, ranks, 
         group = shoal.world().subgroup(ranks)
         if group.rank < 0:
             return
-        group.set_topology(shoal.create("topology", "star"))  # whose mix is not symmetric
+        group.set_topology("star")  # whose mix is not symmetric
         mixing, me, size = group.gossip.matrices(push=True)[0], group.rank, group.size
 
         def own(x):
@@ -98,6 +98,7 @@ def test_collectives_give_the_gradient_of_the_sum_of_all_losses(workers, ranks, 
             return total, played(xs, me, mixing)
 
         gradient, results = differentiate(own, inputs(me, size), mode)
+        group.set_topology("auto")
         xs = np.array([inputs(rank, size) for rank in range(size)])
         gradients, expected = differentiate(everyone, xs, "eager")
         for result, wanted in zip([gradient, *results], [gradients[me], *expected], strict=True):

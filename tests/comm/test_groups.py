@@ -206,7 +206,7 @@ def test_a_topology_for_one_size_troubles_only_the_groups_that_are_used(workers)
                 shoal.all_gather(ONES, group=pair)
             with pytest.raises(shoal.CollectiveError, match="no topology that suits its size"):
                 shoal.all_reduce(ONES, group=pair)
-            pair.set_topology(shoal.create("topology", "ring"))
+            pair.set_topology("ring")
             assert shoal.all_reduce(1, group=pair) == 2
         shoal.set_topology("auto")
 

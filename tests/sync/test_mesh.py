@@ -66,10 +66,11 @@ def custom_loop(model, optimizer, batches, how=None):
 @pytest.mark.parametrize(
     ("size", "parts", "clipping", "how"),
     [
-        (4, 2, {}, None),
+        pytest.param(4, 2, {}, "function", marks=pytest.mark.slow),
         (4, 2, {"global_clipnorm": 0.1}, "function"),
         (4, 2, {"clipnorm": 0.05}, None),
-        (3, 3, {"global_clipnorm": 0.1}, "xla"),
+        (3, 3, {"global_clipnorm": 0.1}, None),
+        pytest.param(3, 3, {"global_clipnorm": 0.1}, "xla", marks=pytest.mark.slow),
     ],
 )
 def test_a_mesh_matches_the_unsplit_model(workers, size, parts, clipping, how):
@@ -185,6 +186,7 @@ def test_a_subclass_stays_in_step_through_shuffling_and_uneven_data(workers, tmp
     close(predictions, [saved(batch(1, 0)[0])] * 4)
 
 
+OPTIONS = {"adaptive_sgd": {"change_step": 1}, "diloco": {"period": 2}, "local_sgd": {"period": 2}}
 ASYNCHRONOUS = ["no_sync", "pair_averaging"]
 EXACT = ["adaptive_sgd", "crossbow", "diloco", "easgd", "gossip", "local_sgd", "push_sum", "sma"]
 
@@ -192,7 +194,8 @@ EXACT = ["adaptive_sgd", "crossbow", "diloco", "easgd", "gossip", "local_sgd", "
 def trained_by(algorithm, parts, split):
     with meshed(parts) as mesh:
         model = network(split)
-        optimizer = shoal.distribute(keras.optimizers.SGD(0.1), algorithm)
+        options = OPTIONS.get(algorithm, {})
+        optimizer = shoal.distribute(keras.optimizers.SGD(0.1), algorithm, **options)
         meter = shoal.measure(optimizer, extra_mean=algorithm not in ASYNCHRONOUS)
         custom_loop(model, optimizer, [batch(n, mesh.data.rank) for n in range(STEPS)])
         own, row = shoal.whole_weights(model), meter.read()

@@ -161,10 +161,13 @@ class Group:
         """Plan this group and its subgroups anew, with the job's processes on these hosts."""
         for group in self.with_subgroups():
             group._processes = processes
-            group.set_topology(group.topology)
+            group.inherit(group.topology)
 
-    def set_topology(self, topology: Topology) -> None:
+    def set_topology(self, topology: str | Topology, **options: Any) -> None:
         """Route later collectives, traced ones too. Every rank switches at the same point."""
+        self._route(plugins.resolve("topology", topology, options))
+
+    def _route(self, topology: Topology) -> None:
         if self.rank < 0:
             self.topology = topology
             return
