@@ -1,6 +1,6 @@
 """The gradients that an algorithm's step is given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +17,12 @@ class Gradients(list[Tensor]):
     def __init__(self, tensors: Iterable[Tensor], weight: Any) -> None:
         super().__init__(tensors)
         self.weight = weight
+        self.buckets: Sequence[range] = [range(len(self))]  # the parts that travel, in order
+
+    def first_sources(self) -> list[Tensor]:
+        """What the first bucket waits for."""
+        sources = self.sources()
+        return [sources[i] for i in self.buckets[0]]
 
     def sources(self) -> list[Tensor]:
         """What to wait for, without making a sparse gradient dense."""
@@ -45,11 +51,15 @@ class Gradients(list[Tensor]):
         """The norms leave out the tensors that travel as slices, whose places come last."""
         marks = {i: mark for i, mark in enumerate(map(sparse.mark_of, self)) if mark is not None}
         sliced = {i: m for i, m in marks.items() if isinstance(m, sparse.Slices) and not m.summed}
-        dense = {i: tensor for i, tensor in enumerate(self) if i not in sliced}
-        results, total, norms = ops.measured_mean(group, list(dense.values()), self.weight, measure)
+        means: dict[int, Tensor] = {}
+        norms = None
+        for bucket in self.buckets:
+            dense = {i: self[i] for i in bucket if i not in sliced}
+            results, total, part = ops.measured_mean(group, [*dense.values()], self.weight, measure)
+            means |= zip(dense, results, strict=True)
+            norms = part if norms is None else norms + part
         if not marks:
-            return results, norms, []
-        means = dict(zip(dense, results, strict=True))
+            return [means[i] for i in range(len(self))], norms, []
         share = tf.math.divide_no_nan(ops.number(self.weight), total)
         if sliced:
             means |= zip(sliced, sparse.gather(group, list(sliced.values()), share), strict=True)

@@ -9,7 +9,7 @@ from shoal import ops
 from shoal.comm.mesh import mesh
 from shoal.errors import ConfigError
 from shoal.ops import Tensor
-from shoal.sync import batch, sparse, splits
+from shoal.sync import batch, buckets, sparse, splits
 from shoal.sync import variables as tools
 from shoal.sync.accumulator import Accumulator
 from shoal.sync.adapters.base import Adapter
@@ -45,6 +45,7 @@ class Replica:
         if split:
             adapter.check_split(split)
         self._model_axis = mesh().model
+        self._buckets = buckets.plan(self._variables, mesh().data)
         self.worker = DrivenWorker(self._variables, self._slots, self._descend, self._effects)
         self._accumulator = Accumulator(self._variables) if accumulate > 1 else None
         self._vote = Vote(tools.distinct(adapter.rates()))
@@ -188,10 +189,11 @@ class Replica:
         )
 
     def _update(self, gradients: Gradients, present: Tensor, missing: set[int]) -> None:
+        gradients.buckets = self._buckets
         # A variable is left alone only if no worker has a gradient for it.
         if not (self._algorithm.asynchronous or self._algorithm.independent):
             present, _ = self._effects.run(
-                lambda: self._vote.run(present, batch.current().idle, gradients.sources())
+                lambda: self._vote.run(present, batch.current().idle, gradients.first_sources())
             )
         self._wanted = {i: present[i] > 0 for i in sorted(missing)}
         self.worker.update(self._algorithm.step, gradients)
