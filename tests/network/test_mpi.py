@@ -11,24 +11,11 @@ import pytest
 
 import shoal
 from shoal import plugins
-from shoal.comm.store import Store
 from support.commands import run, write
-from support.mpi import MPICH, OPEN_MPI, on_hosts
+from support.mpi import BOTH_MPIS, MPICH, on_hosts
 from support.pool import Pool
 
 ONES = np.ones(6, np.float32)
-needs_open_mpi = pytest.mark.skipif(not OPEN_MPI, reason="Debian's openmpi-bin is not installed")
-BOTH_MPIS = [
-    pytest.param(MPICH, id="mpich"),
-    pytest.param(OPEN_MPI, id="open_mpi", marks=[needs_open_mpi, pytest.mark.slow]),
-]
-
-
-@pytest.fixture(scope="module", params=BOTH_MPIS)
-def cluster(request):
-    pool = Pool(3, launcher=on_hosts("aba", request.param))
-    yield pool
-    pool.close()
 
 
 @pytest.fixture
@@ -136,37 +123,6 @@ def test_a_rank_waits_for_another_host_asleep(cluster):
         return time.process_time() - start
 
     assert max(cluster.run(processor_time)) < 0.3
-
-
-def test_fetches_get_whole_versions_from_a_peer_that_is_busy(cluster, tmp_path):
-    def check():
-        import tensorflow as tf
-
-        from shoal import ops
-
-        length, done = 800_000, tmp_path / "done"
-        store, own = Store(shoal.world(), [4 * length]), [tf.zeros(length)]
-        with pytest.raises(tf.errors.OpError, match="has published nothing"):
-            ops.fetch(store, own, (shoal.rank() + 1) % 3, 0, 1)
-        shoal.barrier()
-        ops.publish(store, own)
-        shoal.barrier()
-        seen = [0]
-        if shoal.rank() == 1:
-            for version in range(1, 301):
-                ops.publish(store, [own[0] + version], version)
-            while len(list(tmp_path.iterdir())) < 2:  # in Python, with no call to Shoal
-                sum(range(10_000))
-            return seen
-        while seen[-1] < 300:
-            [theirs], version = ops.fetch(store, own, 1, 0, 1)
-            assert (theirs.numpy() == int(version)).all()
-            seen.append(int(version))
-        done.with_suffix(f".{shoal.rank()}").touch()
-        return seen
-
-    for seen in cluster.run(check):
-        assert seen == sorted(seen)
 
 
 def test_the_timeline_has_every_rank_on_one_clock(tmp_path):

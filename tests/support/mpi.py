@@ -4,6 +4,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 MPICH = [str(Path(sys.executable).with_name("mpiexec"))]
 
 # Debian's names for its Open MPI. It stays on the loopback interface.
@@ -11,6 +13,12 @@ OPEN_MPI = shutil.which("mpiexec.openmpi") and [
     *("env", "MPI4PY_LIBMPI=libmpi.so.40", "mpiexec.openmpi"),
     *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
     *("--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"),
+]
+
+needs_open_mpi = pytest.mark.skipif(not OPEN_MPI, reason="Debian's openmpi-bin is not installed")
+BOTH_MPIS = [
+    pytest.param(MPICH, id="mpich"),
+    pytest.param(OPEN_MPI, id="open_mpi", marks=[needs_open_mpi, pytest.mark.slow]),
 ]
 
 
