@@ -119,7 +119,7 @@ def _figure(
     handles = [Line2D([], [], **curve.style) for curve in curves]
     labels = [textwrap.fill(curve.label, room - 12, max_lines=4) for curve in curves]
     if comparison.target is not None:
-        target = {"color": "0.55", "linewidth": 0.6, "zorder": 1}
+        target: Any = {"color": "0.55", "linewidth": 0.6, "zorder": 1}
         for axes in panels:
             axes.axhline(comparison.target, **target)
         handles.append(Line2D([], [], **target))
@@ -129,8 +129,9 @@ def _figure(
     below = 0.03
     if notes:
         text = "\n".join(textwrap.fill(note, int(room * 1.15), max_lines=4) for note in notes)
-        place = {"color": "0.3", "size": 6.5, "va": "bottom", "transform": figure.dpi_scale_trans}
-        below += figure.text(0.05, below, text, **place).get_window_extent().height / figure.dpi
+        inches = figure.dpi_scale_trans
+        drawn = figure.text(0.05, below, text, color="0.3", size=6.5, va="bottom", transform=inches)
+        below += drawn.get_window_extent().height / figure.dpi
     for columns in range(min(len(labels), 6), 0, -1):
         legend = figure.legend(
             handles,

@@ -56,7 +56,7 @@ def _runs(comparison: Comparison) -> Iterator[Row]:
 def _write(path: Path, rows: Sequence[Row]) -> None:
     # The byte-order mark tells Excel that this is UTF-8.
     with path.open("w", newline="", encoding="utf-8-sig", errors="backslashreplace") as file:
-        lines = [*(row.keys() for row in rows[:1]), *(row.values() for row in rows)]
+        lines = [list(rows[0]), *(list(row.values()) for row in rows)] if rows else []
         csv.writer(file).writerows(map(_cell, line) for line in lines)
 
 
