@@ -278,6 +278,11 @@ PYBIND11_MODULE(_native, module) {
           [](const Group& group) { return seconds(group.meter()->transferring()); })
       .def("set_timeline", [](Group& group, int file) { return group.meter()->set_timeline(file); })
       .def("set_topology", set_topology)
+      .def("stretch",
+           [](Group& group) {
+             interruptible(
+                 [&](const Cancelled& cancelled) { group.emulated()->stretch(cancelled); });
+           })
       .def("emulate",
            [](Group& group, std::shared_ptr<VirtualNetwork> network) {
              interruptible([&](const Cancelled& cancelled) { group.emulate(network, cancelled); });

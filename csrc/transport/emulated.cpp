@@ -27,11 +27,18 @@ void Emulated::set_network(std::shared_ptr<VirtualNetwork> network) {
   std::atomic_store(&network_, std::move(network));
 }
 
-void Emulated::dawdle(const Cancelled& cancelled) {
+void Emulated::stretch(const Cancelled& cancelled) {
   const auto network = std::atomic_load(&network_);
   if (!network) return;
   const double time = now();
   sleep_until(time + network->lag(computing_since_, time), cancelled);
+}
+
+void Emulated::dawdle(const Cancelled& cancelled) {
+  const auto network = std::atomic_load(&network_);
+  if (!network) return;
+  const double time = now();
+  sleep_until(time + network->lag(computing_since_, time) + network->delay(time), cancelled);
 }
 
 double Emulated::ask(int peer, size_t bytes, const Cancelled& cancelled) {

@@ -19,11 +19,14 @@ class Emulated final : public Transport {
   // `base` outlives it.
   explicit Emulated(Transport& base) : base_(base) {}
 
-  // Every rank calls it between the same two collectives. Without a network, only the calls for
-  // the store may be used, and they return at once.
+  // Every rank calls it between the same two collectives. Without a network, only the next four
+  // may be used, and they return at once.
   void set_network(std::shared_ptr<VirtualNetwork> network);
 
-  // For the store, from any thread. A slow worker falls behind here, as before a collective.
+  // These four may be called from any thread.
+  // A slow worker takes the extra time of what it has computed so far.
+  void stretch(const Cancelled& cancelled);
+  // Before a communication, it takes its delay as well.
   void dawdle(const Cancelled& cancelled);
   // Waits until `peer` has a request for some bytes, and returns when its answer will have arrived.
   double ask(int peer, size_t bytes, const Cancelled& cancelled);

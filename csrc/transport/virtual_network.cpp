@@ -112,10 +112,7 @@ VirtualNetwork::Passage VirtualNetwork::carry(int from, int to, size_t bytes, do
 }
 
 double VirtualNetwork::lag(double since, double now) const {
-  const auto period_of = [&](double time) {
-    return static_cast<uint64_t>(std::max(0.0, time - header_->origin) / slowness_.period);
-  };
-  double lag = is_slow(period_of(now)) ? slowness_.delay : 0;
+  double lag = 0;
   for (uint64_t period = period_of(since); period <= period_of(now); ++period) {
     if (!is_slow(period)) continue;
     const double start = header_->origin + period * slowness_.period;
@@ -125,8 +122,16 @@ double VirtualNetwork::lag(double since, double now) const {
   return lag;
 }
 
+double VirtualNetwork::delay(double now) const {
+  return is_slow(period_of(now)) ? slowness_.delay : 0;
+}
+
 double& VirtualNetwork::stamp(int from, int to, uint64_t number) const {
   return stamps_[(from * size_ + to) * kStamps + number % kStamps];
+}
+
+uint64_t VirtualNetwork::period_of(double time) const {
+  return static_cast<uint64_t>(std::max(0.0, time - header_->origin) / slowness_.period);
 }
 
 bool VirtualNetwork::is_slow(uint64_t period) const {

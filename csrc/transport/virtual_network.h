@@ -58,6 +58,8 @@ class VirtualNetwork {
 
   // How much longer this rank takes for what it has computed from `since` to `now`.
   double lag(double since, double now) const;
+  // How late it comes to a communication.
+  double delay(double now) const;
 
   // Where a sender tells a receiver when their message of this number arrives.
   double& stamp(int from, int to, uint64_t number) const;
@@ -66,6 +68,7 @@ class VirtualNetwork {
   struct Header;
   struct Layout;
 
+  uint64_t period_of(double time) const;
   bool is_slow(uint64_t period) const;
   double uniform(uint64_t stream, uint64_t draw) const;
 

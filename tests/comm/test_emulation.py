@@ -101,9 +101,9 @@ def test_jitter_is_even_and_follows_the_seed():
     assert quantiles == pytest.approx([0.006, 0.008, 0.01, 0.012, 0.014], abs=3e-4)
 
 
-def test_a_slow_worker_lags_by_its_factor_and_its_delay():
-    network = ranks(3, slow={"workers": [0, 2], "factor": 3, "delay": "50ms"})
-    assert [own.handle.lag(T + 0.5, T + 3) for own in network] == pytest.approx([5.05, 0, 5.05])
+def test_a_slow_worker_lags_by_its_factor():
+    network = ranks(3, slow={"workers": [0, 2], "factor": 3})
+    assert [own.handle.lag(T + 0.5, T + 3) for own in network] == pytest.approx([5, 0, 5])
     assert network[0].hosts == (0, 0, 0)
 
 
@@ -238,6 +238,18 @@ def test_a_slow_worker_holds_the_others_up(emulating):
 
     times = emulating(2).run(check)
     assert times[0][1] - times[1][0] >= 0.2
+
+
+def test_a_slow_workers_local_steps_count_in_the_measured_time(emulating):
+    def check():
+        from shoal.sync.meter import Meter
+
+        shoal.emulate(slow={"workers": 1, "factor": 5})
+        meter = Meter([])
+        time.sleep(0.05)
+        return meter.read()["seconds"]
+
+    assert min(emulating(2).run(check)) >= 0.25
 
 
 def test_ranks_must_agree_and_a_refusal_changes_nothing(emulating):

@@ -1,5 +1,6 @@
 """Schedules: what every rank does with every chunk, round by round."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -45,19 +46,25 @@ def _spread(all_reduce: Schedule, owners: Sequence[int]) -> Schedule:
 
     An all-reduce carries every rank's data to every rank, so following it reaches everyone.
     """
-    reached = [{owner} for owner in owners]
+    # By all-reduce chunk and then rank: a bit for each chunk that follows it and has come there.
+    held = [[0] * all_reduce.size for _ in range(all_reduce.chunks)]
+    for chunk, owner in enumerate(owners):
+        held[chunk % all_reduce.chunks][owner] |= 1 << chunk
     rounds = []
     for updates in all_reduce.rounds:
-        copies = []
-        for update in updates:
-            for chunk in range(update.chunk, len(owners), all_reduce.chunks):
-                if update.rank in reached[chunk]:
-                    continue
-                if holders := [held for held, _ in update.operands if held in reached[chunk]]:
-                    source = (Operand(holders[0], "result"),)
-                    copies.append(Update(chunk, update.rank, source, "result"))
-        for copy in copies:
-            reached[copy.chunk].add(copy.rank)
-        if copies:
-            rounds.append(sorted(copies))
+        copies: list[list[Update]] = [[] for _ in owners]
+        results = []
+        for followed, rank, operands, _ in updates:
+            has = held[followed][rank]
+            for holder, _ in operands:
+                new, source = held[followed][holder] & ~has, (Operand(holder, "result"),)
+                has |= new
+                while new:
+                    new ^= 1 << (chunk := new.bit_length() - 1)
+                    copies[chunk].append(Update(chunk, rank, source, "result"))
+            results.append((followed, rank, has))
+        for followed, rank, has in results:
+            held[followed][rank] = has
+        if any(copies):
+            rounds.append(list(itertools.chain(*copies)))
     return Schedule(all_reduce.size, len(owners), rounds, owners)

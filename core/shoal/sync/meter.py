@@ -142,6 +142,7 @@ class Meter:
 
 def _counters() -> Any:
     group = world()
+    group.handle.stretch()  # or an emulated slow worker would take its time inside a pause
     seconds = time.perf_counter(), group.seconds_transferring, group.seconds_waiting
     return np.array([group.bytes_sent, group.messages_sent, *seconds])
 
