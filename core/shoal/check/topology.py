@@ -256,7 +256,9 @@ class TopologySuite(Suite):
         gossip = prove_gossip(self.topology(), cluster, routes)
         plans = {least: Plans(lower(schedule, 0)) for least, schedule in routes.items()}
         alone = native.Group(_ALONE, native.Region(size=1, cores=1, timeout=0), 0)
-        alone.set_topology(0, plans, gossip.plans(0, push=False), gossip.plans(0, push=True), "")
+        alone.set_topology(
+            0, plans, gossip.plans(0, push=False), gossip.plans(0, push=True), "", False
+        )
         return "; ".join(
             f"{f'from {least:,} bytes, ' * (len(routes) > 1)}{cost.on_network()}"
             for least, cost in self._costs(cluster).items()
