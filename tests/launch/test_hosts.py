@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from shoal import ConfigError, environment
-from shoal.launch import gpus
+from shoal.launch import cores, gpus
 from shoal.launch.hosts import Host, fill, parse_hosts, read_hostfile
 from support.commands import SHOAL, run, succeed, write
 
@@ -200,3 +200,18 @@ def test_two_hosts_on_loopback():
     source = "import shoal as s; print(s.local_rank(), s.local_size(), s.all_reduce(s.rank()))"
     command = [*SHOAL, "run", "--hosts", "127.0.0.1:2,127.0.0.2", sys.executable, "-c", source]
     assert sorted(succeed(*command).stdout.splitlines()) == ["[0] 0 2 3", "[1] 1 2 3", "[2] 0 1 3"]
+
+
+@pytest.mark.parametrize("bound", [False, True])
+def test_a_worker_of_another_launcher_takes_its_cores_unless_it_is_bound(bound):
+    cpus = cores.usable_cpus()[:2]
+    if len(cpus) < 2 or cores.cpu_quota() < 2:
+        pytest.skip("needs two cores")
+    source = (
+        "import os, shoal; print(os.environ['TF_NUM_INTRAOP_THREADS'], *os.sched_getaffinity(0))"
+    )
+    launcher = ["taskset", "-c", f"{cpus[0]},{cpus[1]}", "timeout", "60"]
+    binding = ["taskset", "-c", cpus[0]] if bound else []
+    place = ["env", "-u", "TF_NUM_INTRAOP_THREADS", *map("=".join, OPEN_MPI.items())]
+    result = succeed(*launcher, *place, *binding, sys.executable, "-c", source)
+    assert result.stdout == f"1 {cpus[0] if bound else cpus[1]}\n"
