@@ -1,6 +1,6 @@
 """Times Shoal between two hosts made of network namespaces: python -m benchmarks.network
 
-It needs the right to make namespaces, and prints the tables of docs/network.md.
+It needs the right to make namespaces, and prints the tables of docs/mpi.md.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -23,3 +23,9 @@ def take_turns(contenders: Mapping[str, Callable[[], T]], turns: int) -> dict[st
 def paired_ratio(numerators: Sequence[float], denominators: Sequence[float]) -> float:
     """The median ratio between samples of the same turn."""
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |", flush=True)

@@ -9,7 +9,7 @@ import json
 import site
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from benchmarks import peers  # noqa: E402
-from benchmarks.timing import paired_ratio  # noqa: E402
+from benchmarks.timing import paired_ratio, table  # noqa: E402
 
 WORKERS = 2
 MODELS = ("slp", "cnn", "wide", "deep")
@@ -28,12 +28,6 @@ def collect(command: Sequence[str]) -> Any:
     """Run a benchmark program, whose last line is JSON."""
     output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(output.splitlines()[-1].removeprefix("[0] "))
-
-
-def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |", flush=True)
 
 
 def all_reduce() -> None:

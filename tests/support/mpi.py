@@ -8,14 +8,20 @@ import pytest
 
 MPICH = [str(Path(sys.executable).with_name("mpiexec"))]
 
-# Debian's names for its Open MPI. It stays on the loopback interface.
-OPEN_MPI = shutil.which("mpiexec.openmpi") and [
-    *("env", "MPI4PY_LIBMPI=libmpi.so.40", "mpiexec.openmpi"),
-    *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
-    *("--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"),
-]
 
-needs_open_mpi = pytest.mark.skipif(not OPEN_MPI, reason="Debian's openmpi-bin is not installed")
+def open_mpi_on(interface):
+    """Debian's Open MPI, over TCP."""
+    return [
+        *("env", "MPI4PY_LIBMPI=libmpi.so.40", "mpiexec.openmpi"),
+        *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+        *("--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", interface),
+    ]
+
+
+OPEN_MPI = open_mpi_on("lo")
+needs_open_mpi = pytest.mark.skipif(
+    not shutil.which("mpiexec.openmpi"), reason="Debian's openmpi-bin is not installed"
+)
 BOTH_MPIS = [
     pytest.param(MPICH, id="mpich"),
     pytest.param(OPEN_MPI, id="open_mpi", marks=[needs_open_mpi, pytest.mark.slow]),

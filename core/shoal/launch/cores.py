@@ -12,11 +12,12 @@ class Share:
     cpus: Sequence[int]  # that the worker may run on
     threads: int
 
-    def environment(self) -> dict[str, str]:
+    def environment(self, networked: bool) -> dict[str, str]:
+        """On several hosts, one op waits for the network while another computes."""
         return {
             "OMP_NUM_THREADS": str(self.threads),
             "TF_NUM_INTRAOP_THREADS": str(self.threads),
-            "TF_NUM_INTEROP_THREADS": str(min(self.threads, 2)),
+            "TF_NUM_INTEROP_THREADS": str(2 if networked else min(self.threads, 2)),
         }
 
 

@@ -46,11 +46,12 @@ def start_workers(
         region = native.Region(job.workers, len(cpus), job.timeout)
         defaults["NCCL_SOCKET_IFNAME"] = "lo"
         fixed[environment.REGION] = region.path
+    networked = environment.size() > environment.local_size() if foreign else len(own) < job.workers
     shares = cores.divide(len(own), cpus, cores.cpu_quota())
     for local, (rank, share, gpu) in enumerate(
         zip(own, shares, gpus.divide(len(own)), strict=True)
     ):
-        variables = defaults | share.environment() | inherited | fixed | gpu
+        variables = defaults | share.environment(networked) | inherited | fixed | gpu
         manager = inherited_manager()
         if not foreign:
             place = map(str, (rank, job.workers, local, len(own)))

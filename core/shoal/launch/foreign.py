@@ -11,7 +11,7 @@ from shoal.launch import cores, gpus
 
 def take_share() -> None:
     try:
-        starter, _, _, local_rank, local_size = environment.placement()
+        starter, _, size, local_rank, local_size = environment.placement()
     except ConfigError:  # the program may yet set TF_CONFIG, and hears of it when it asks
         return
     if starter in (None, "shoal"):
@@ -26,7 +26,7 @@ def take_share() -> None:
     for thread in Path("/proc/self/task").iterdir():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), share.cpus)
-    os.environ.update(share.environment() | dict(os.environ))
+    os.environ.update(share.environment(size > local_size) | dict(os.environ))
 
 
 def _cpus_of_launcher(variable: str) -> list[int]:
