@@ -1,4 +1,4 @@
-// The part of runtime.h that needs only NVIDIA's driver, so that every build has it.
+// What a build without CUDA can do with NVIDIA's driver alone: name the GPUs, and copy.
 #include <dlfcn.h>
 
 #include "cuda/runtime.h"
@@ -46,27 +46,31 @@ const Driver& driver() {
   return loaded;
 }
 
-}  // namespace
-
-// TensorFlow, PyTorch, CuPy, JAX and CUDA's runtime all work in a device's primary context. It is
-// never released, because that would take Shoal's own memory with it.
-Using::Using(const Device& device) {
-  thread_local std::vector<void*> contexts;
-  if (contexts.size() <= static_cast<size_t>(device.index)) contexts.resize(device.index + 1);
-  void*& context = contexts[device.index];
-  if (!context) {
-    driver().call("use the GPU", "cuDevicePrimaryCtxRetain", &context,
-                  driver().device(device.index));
+// Makes a device's primary context current, which is where TensorFlow, PyTorch, CuPy and JAX work.
+class Using {
+ public:
+  explicit Using(const Device& device) : device_(driver().device(device.index)) {
+    void* context;
+    driver().call("use the GPU", "cuDevicePrimaryCtxRetain", &context, device_);
+    driver().call("use the GPU", "cuCtxPushCurrent_v2", context);
   }
-  static const auto push = driver().find<int(void*)>("cuCtxPushCurrent_v2");
-  driver().check(push(context), "use the GPU");
-}
 
-Using::~Using() {
-  static const auto pop = driver().find<int(void**)>("cuCtxPopCurrent_v2");
-  void* context;
-  pop(&context);
-}
+  ~Using() {
+    void* context;
+    pop_(&context);
+    release_(device_);
+  }
+
+  Using(const Using&) = delete;
+  Using& operator=(const Using&) = delete;
+
+ private:
+  const int device_;
+  int (*const pop_)(void**) = driver().find<int(void**)>("cuCtxPopCurrent_v2");
+  int (*const release_)(int) = driver().find<int(int)>("cuDevicePrimaryCtxRelease_v2");
+};
+
+}  // namespace
 
 std::vector<std::string> device_names() {
   int count;
@@ -82,11 +86,9 @@ std::vector<std::string> device_names() {
 }
 
 void copy_with(const Device& device, void* result, const void* x, size_t bytes) {
-  static const auto copy = driver().find<int(void*, const void*, size_t, void*)>("cuMemcpyAsync");
-  static const auto wait = driver().find<int(void*)>("cuStreamSynchronize");
   const Using current(device);
-  if (bytes > 0) driver().check(copy(result, x, bytes, device.stream), "copy");
-  driver().check(wait(device.stream), "copy");
+  if (bytes > 0) driver().call("copy", "cuMemcpyAsync", result, x, bytes, device.stream);
+  driver().call("copy", "cuStreamSynchronize", device.stream);
 }
 
 }  // namespace shoal::cuda

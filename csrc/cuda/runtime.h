@@ -1,5 +1,5 @@
-// All that the rest of Shoal needs from CUDA, without CUDA's headers. driver.cpp defines a part
-// of it, and runtime.cpp and kernels.cu, or else absent.cpp, the rest. Every failure is an Error.
+// All that the rest of Shoal needs from CUDA, without CUDA's headers. In a build without CUDA,
+// absent.cpp and driver.cpp define it. Every failure is an Error.
 #pragma once
 
 #include <array>
@@ -16,15 +16,6 @@ std::string build();
 
 // The names of the GPUs that this process sees. Throws, with the cause, if it can use none.
 std::vector<std::string> device_names();
-
-// Makes a device current on this thread, and then gives the thread its earlier context back.
-class Using {
- public:
-  explicit Using(const Device& device);
-  ~Using();
-  Using(const Using&) = delete;
-  Using& operator=(const Using&) = delete;
-};
 
 // The GPU's side of kernels/queue.h. A queue keeps its device current on this thread.
 Memory allocate_on(const Device& device, size_t bytes);

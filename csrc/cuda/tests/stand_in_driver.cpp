@@ -17,6 +17,7 @@ extern "C" {
 int cuInit(unsigned) { return 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }
 int cuDevicePrimaryCtxRetain(void** context, int) { return *context = &contexts, 0; }
+int cuDevicePrimaryCtxRelease_v2(int) { return 0; }
 int cuCtxPushCurrent_v2(void*) { return ++contexts, 0; }
 int cuCtxPopCurrent_v2(void**) { return --contexts, 0; }
 int cuStreamSynchronize(void*) { return contexts > 0 ? 0 : kInvalidContext; }
