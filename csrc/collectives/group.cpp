@@ -156,7 +156,8 @@ void Group::validate(const Collective& collective) const {
   if (collective.share != 1 && !(all_reduces && collective.op == ReduceOp::kMean)) {
     throw Error("only the mean takes a share");
   }
-  if (collective.norms && !reduces) throw Error("only an all-reduce measures norms");
+  if (collective.norms && collective.kind != Kind::kAllReduce)
+    throw Error("only an all-reduce measures norms");
   if (!reduces(collective.kind)) return;
   const double weight = collective.weight;
   if (weight != 0 && !(weight >= kLeastWeight && weight <= kGreatestWeight)) {
