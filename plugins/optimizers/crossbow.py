@@ -22,7 +22,7 @@ class Crossbow(shoal.Algorithm):
     ) -> None:
         if not 0 <= momentum < 1:
             raise ValueError(f"momentum must be at least 0 and below 1, not {momentum}")
-        limit = 2 * (1 + momentum) / (shoal.size() + 1 + momentum)
+        limit = 2 * (1 + momentum) / (shoal.mesh().data.size + 1 + momentum)
         if alpha is not None and not 0 < alpha < limit:
             raise ValueError(f"alpha={alpha} is unstable: keep it between 0 and {limit:.3g}")
         self.alpha, self.momentum, self.wire = alpha, momentum, wire

@@ -17,7 +17,8 @@ class EASGD(shoal.Algorithm):
     def __init__(self, period: int = 10, beta: float = 0.9, wire: shoal.Wire = None) -> None:
         if period < 1:
             raise ValueError(f"period must be at least 1, not {period}")
-        limit = 2 * shoal.size() / (shoal.size() + 1)
+        size = shoal.mesh().data.size
+        limit = 2 * size / (size + 1)
         if not 0 < beta < limit:
             raise ValueError(f"beta={beta} is unstable: keep it between 0 and {limit:.3g}")
         self.period, self.beta, self.wire = period, beta, wire
