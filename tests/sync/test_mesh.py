@@ -12,6 +12,8 @@ import tensorflow as tf
 import shoal
 from shoal.parallel import ColumnParallelDense, RowParallelDense
 from support.commands import succeed
+from support.mpi import on_hosts
+from support.pool import Pool
 from support.training import FEATURES, batch, join
 
 STEPS = 3
@@ -201,7 +203,8 @@ def trained_by(algorithm, parts, split):
         own, row = shoal.whole_weights(model), meter.read()
         shoal.average(model)
         names = ("consensus_distance", "gradient_variance")
-        return [*own, *shoal.whole_weights(model), *(row.get(name, 0) for name in names)]
+        measured = [row.get(name, 0) for name in names]
+        return mesh.data.rank, [*own, *shoal.whole_weights(model), *measured]
 
 
 @pytest.mark.parametrize(
@@ -209,9 +212,28 @@ def trained_by(algorithm, parts, split):
     ["adasum", *(pytest.param(name, marks=pytest.mark.slow) for name in EXACT), "no_sync"],
 )
 def test_an_algorithm_and_its_measurements_are_unchanged_by_splitting(workers, algorithm):
-    whole = workers(2).run(trained_by, algorithm, 1, False)
-    for rank, result in enumerate(workers(4).run(trained_by, algorithm, 2, True)):
-        close(result, whole[rank // 2])
+    whole = dict(workers(2).run(trained_by, algorithm, 1, False))
+    for copy, result in workers(4).run(trained_by, algorithm, 2, True):
+        close(result, whole[copy])
+
+
+@pytest.mark.slow
+def test_a_mesh_trains_across_uneven_hosts(workers):
+    with contextlib.closing(Pool(4, launcher=on_hosts("abbc"))) as cluster:
+        for algorithm in ("sync_sgd", "local_sgd", "diloco"):
+            whole = dict(workers(2).run(trained_by, algorithm, 1, False))
+            results = cluster.run(trained_by, algorithm, 2, True)
+            assert [copy for copy, _ in results] == [0, 1, 1, 0]
+            for copy, result in results:
+                close(result, whole[copy])
+        check_each_copy_is_one_model(cluster.run(trained_by, "pair_averaging", 2, True))
+
+
+def check_each_copy_is_one_model(results):
+    copies = dict(results)
+    assert not np.allclose(copies[0][2], network(False).get_weights()[2])
+    for copy, result in results:
+        assert all(map(np.array_equal, result, copies[copy]))
 
 
 @pytest.mark.parametrize(
@@ -219,10 +241,7 @@ def test_an_algorithm_and_its_measurements_are_unchanged_by_splitting(workers, a
     ["pair_averaging", *(pytest.param(n, marks=pytest.mark.slow) for n in ("top_k", "powersgd"))],
 )
 def test_the_other_algorithms_keep_each_copy_one_model(workers, algorithm):
-    results = workers(4).run(trained_by, algorithm, 2, True)
-    assert not np.allclose(results[0][2], network(False).get_weights()[2])
-    for first in (0, 2):
-        assert all(map(np.array_equal, results[first], results[first + 1]))
+    check_each_copy_is_one_model(workers(4).run(trained_by, algorithm, 2, True))
 
 
 def test_one_overflowing_block_skips_the_update_everywhere(workers):
