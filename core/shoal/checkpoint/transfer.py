@@ -20,7 +20,7 @@ from shoal.comm.group import world
 from shoal.comm.mesh import mesh
 from shoal.comm.objects import gather_objects
 from shoal.data.dataset import Array
-from shoal.errors import CheckpointError
+from shoal.errors import CheckpointError, ConfigError
 
 
 class Loaded(NamedTuple):
@@ -86,11 +86,11 @@ def hand_over(arrays: Arrays, to: int | None) -> Arrays:
 
 @contextmanager
 def together() -> Iterator[None]:
-    """Raise on all ranks the CheckpointError that this block raises on any."""
+    """Raise on all ranks, as a CheckpointError, what this block refuses on any."""
     message = None
     try:
         yield
-    except CheckpointError as error:
+    except (CheckpointError, ConfigError) as error:
         message = str(error)
     if messages := list(filter(None, gather_objects(message))):
         raise CheckpointError(messages[0])

@@ -90,9 +90,10 @@ class Checkpoints:
                 _say("The run has no checkpoint yet, so it starts again from the beginning.")
             return Progress(shards.Position(self._owners, self.config.seed))
         notes, source = loaded.notes, f"The checkpoint {self.folder.checkpoint}"
-        if not {"step", "epoch", "cursors", "row", "data", "settings"} <= notes.keys():
-            raise CheckpointError(f"{source} was not written by shoal train.")
-        check_same_run(notes["settings"], self.config, source)
+        with transfer.together():
+            if not {"step", "epoch", "cursors", "row", "data", "settings"} <= notes.keys():
+                raise CheckpointError(f"{source} was not written by shoal train.")
+            check_same_run(notes["settings"], self.config, source)
         position = shards.Position(self._owners, self.config.seed, notes["epoch"], notes["cursors"])
         with transfer.together():  # each host has its own copy of the data
             if notes["data"] != self._data or position.cursors != notes["cursors"]:
