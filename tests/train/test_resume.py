@@ -269,6 +269,14 @@ def test_a_resume_that_cannot_be_right_is_refused_by_name(tmp_path, override, fi
     assert before == {path: path.read_bytes() for path in tmp_path.iterdir()}
 
 
+def test_a_run_that_ended_with_checkpoints_off_is_not_taken_back_to_an_older_one(tmp_path):
+    _, folder = new(tmp_path, "checkpoint.enabled=false")
+    folder.checkpoint.touch()
+    folder.write_summary({})
+    with pytest.raises(shoal.CheckpointError, match="no checkpoint of its end"):
+        prepare(f"resume={tmp_path}")
+
+
 def test_rows_that_a_checkpoint_counts_on_are_never_lost_in_silence(tmp_path):
     folder = RunFolder(tmp_path)
     folder.metrics.write_bytes(b'{"step": 2}\r\n{"step": 4}\r\n{"step": 6}')

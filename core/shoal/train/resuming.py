@@ -69,11 +69,12 @@ def claimed(folder: RunFolder, config: Config) -> Iterator[None]:
 def _check(folder: RunFolder, config: Config) -> None:
     stored = folder.read_settings()
     check_same_run(stored, config, f"The run in {folder.path}")
-    if folder.checkpoint.exists():
+    enabled, finished = stored["checkpoint"]["enabled"], folder.summary.exists()
+    if folder.checkpoint.exists() and (enabled or not finished):  # else it is older than the end
         with Archive(folder.checkpoint) as archive:  # before anything marks the run as failed
             archive.verify()
-    elif folder.summary.exists() or not stored["checkpoint"]["enabled"]:
-        raise CheckpointError(f"{folder.path} cannot be resumed: it has no checkpoint.")
+    elif finished or not enabled:
+        raise CheckpointError(f"{folder.path} cannot be resumed: it has no checkpoint of its end.")
 
 
 def _key(argument: str) -> str:
