@@ -6,6 +6,7 @@ defaults:
   - dataset: mnist_sample
   - model: cnn
   - inner: adam
+  - network: null
   - experiment: null
   - override hydra/job_logging: none
 
@@ -53,6 +54,19 @@ sharding: # by default all workers draw on all examples
   alpha: null # label skew: each class is divided among the shards by a Dirichlet draw; less is more
   size_ratio: 1 # the largest shard's size over the smallest's
   shards: null # as many as there are workers at the start, if alpha or size_ratio is set
+
+network: # emulated, on one host: network=lan, network=wan, or your own; see docs/networks.md
+  latency: 0ms # one way
+  bandwidth: null # of each host, in each direction, such as 100Mbit
+  jitter: 0ms
+  hosts: null # the number of virtual hosts, or each rank's; by default one for each worker
+  links: [] # that differ, such as [{hosts: [0, 1], bandwidth: 5Mbit, after_step: 100}]
+  slow:
+    workers: random # one that is drawn for each period, or a rank, or a list of ranks
+    factor: 1 # on its time between two communications
+    delay: 0ms # before each communication
+    period: 1s
+    probability: 1 # of being slow in a period
 
 measure:
   gradients_every: 1 # updates between measurements of gradient variance and noise scale; null: never

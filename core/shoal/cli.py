@@ -74,6 +74,11 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         help=f"seconds that a worker waits for another; default: {DEFAULT_TIMEOUT:g}",
     )
+    run.add_argument(
+        "--network",
+        action="append",
+        help="emulate a network: lan, wan, a YAML file or KEY=VALUE; it can be repeated",
+    )
     run.add_argument("command", nargs=argparse.REMAINDER, help="such as: python train.py")
     run.set_defaults(action=_run)
 
@@ -126,6 +131,12 @@ def _run(options: argparse.Namespace) -> None:
         hosts=listed,
         interface=options.interface,
     )
+    if options.network:
+        from shoal.comm import conditions  # pydantic is slow to import
+
+        network = conditions.parse(options.network)
+        network.check_job(job.cluster)
+        os.environ[environment.NETWORK] = network.model_dump_json()
     run_job(job)
 
 

@@ -301,3 +301,8 @@ def test_a_script_is_run_on_a_network_from_a_file(tmp_path):
     done = run(*SHOAL, "run", "-n", "3", *network, sys.executable, "-c", program, timeline)
     assert done.stdout.count("(0, 1, 0) 3") == 3 and f"emulated network: {text}" in done.stderr
     assert f"rank 2 (emulated: {text})" in timeline.read_text()
+
+
+def test_real_hosts_refuse_emulation():
+    done = run(*SHOAL, "run", "-H", "127.0.0.1:1,127.0.0.2:1", "--network", "wan", "true")
+    assert done.returncode == 1 and "emulated on one host, and this job has 2" in done.stderr

@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
+from shoal.comm.topology import Cluster
 from shoal.errors import ConfigError, suggest
 
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?) ?"
@@ -162,6 +163,15 @@ class Conditions(_Section):
                 f"network.slow.workers={self.slow.workers} must be ranks from 0 to {size - 1}."
             )
         return tuple(hosts)
+
+    def check_job(self, real: Cluster) -> None:
+        """Raises unless this can be emulated for workers on these hosts."""
+        self.placement(real.size)
+        if (hosts := len(real.members)) > 1 and self.describe(real.size):
+            raise ConfigError(
+                f"A network is emulated on one host, and this job has {hosts}. Run it on one "
+                "host, with network.hosts for virtual ones, or leave the network out."
+            )
 
     def describe(self, size: int) -> str:
         """Empty if nothing is emulated."""

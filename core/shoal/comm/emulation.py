@@ -122,7 +122,7 @@ def start(conditions: "Conditions", group: Group, seed: int = 0) -> Network | No
     if not description and _current is None:
         return None
     if joined := mpi.membership():
-        require_one_host(description, len(joined.cluster.members))
+        conditions.check_job(joined.cluster)
     file = (
         native.VirtualNetwork.create_file(group.size, time.monotonic()) if group.rank == 0 else None
     )
@@ -139,11 +139,3 @@ def start(conditions: "Conditions", group: Group, seed: int = 0) -> Network | No
     if description and group.rank == 0:
         print(f"shoal: emulated network: {description}", file=sys.stderr, flush=True)
     return _current
-
-
-def require_one_host(description: str, hosts: int) -> None:
-    if description and hosts > 1:
-        raise ConfigError(
-            f"A network ({description}) is emulated on one host, and this job has {hosts}. Run it "
-            "on one host, with network.hosts for virtual ones, or leave the network out."
-        )

@@ -8,6 +8,7 @@ import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from shoal import plugins
+from shoal.comm import conditions
 from shoal.errors import ConfigError, suggest
 
 DEFAULT_EPOCHS = 10
@@ -135,6 +136,7 @@ class Config(_Section):
     train: Train
     checkpoint: Checkpoint = Checkpoint()
     sharding: Sharding = Sharding()
+    network: conditions.Conditions = conditions.Conditions()
     measure: Measure
     wandb: Wandb
     tensorboard: bool
@@ -194,6 +196,8 @@ def check(settings: Mapping[str, Any]) -> Config:
     except pydantic.ValidationError as errors:
         error = errors.errors()[0]
     key = ".".join(map(str, error["loc"]))
+    if error["loc"][:1] == ("network",):
+        raise conditions.explain({**error, "loc": error["loc"][1:]})
     if error["type"] == "extra_forbidden":
         raise unknown_key(key, settings)
     if error["type"] == "value_error":

@@ -15,6 +15,7 @@ CHANGEABLE = (
     "hosts",
     "interface",
     "measure",
+    "network",
     "restarts",
     "resume",
     "tensorboard",

@@ -50,6 +50,7 @@ def _run(settings: dict[str, Any], path: Path) -> None:
         hosts=sorted(listed, key=lambda host: not hosts.is_this_host(host.name)),
         interface=config.interface,
     )
+    config.network.check_job(job.cluster)
     prove_routes(config.create("topology"), job.cluster)
     with (
         resuming.claimed(folder, config),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import shoal
+from shoal.comm import emulation
 from shoal.comm.objects import gather_objects
 from shoal.errors import CollectiveError, ShoalError
 from shoal.garbage import collect_rarely
@@ -27,6 +28,7 @@ def main(folder: RunFolder, config: Config) -> None:
 
     from shoal.train.loop import run
 
+    emulation.start(config.network, shoal.world(), config.seed)  # a slow worker imports at speed
     run(config, folder, algorithm, dataset)
 
 
