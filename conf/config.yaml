@@ -1,4 +1,4 @@
-# The options of optimizer, topology, dataset and model come from the plugins' constructors.
+# The options of optimizer, topology, dataset, model and policy come from the plugins' constructors.
 defaults:
   - _self_
   - optimizer: sync_sgd
@@ -7,6 +7,7 @@ defaults:
   - model: cnn
   - inner: adam
   - network: null
+  - policy: none # several are joined by +, and their options are then policy.NAME.OPTION
   - experiment: null
   - override hydra/job_logging: none
 

@@ -40,6 +40,8 @@ from shoal.errors import (
 from shoal.launch.foreign import take_share as _take_share
 from shoal.launch.reports import watch_exits as _watch_exits
 from shoal.plugins import create
+from shoal.policy.policies import adapt
+from shoal.policy.policy import Policy
 from shoal.sync.algorithm import Algorithm, Averaging, Switch, Tensors, Wire
 from shoal.sync.api import (
     algorithm_state,
@@ -79,6 +81,7 @@ __all__ = [
     "Model",
     "PerWorker",
     "PluginError",
+    "Policy",
     "Replicated",
     "Rounds",
     "ShoalError",
@@ -87,6 +90,7 @@ __all__ = [
     "Tensors",
     "Topology",
     "Wire",
+    "adapt",
     "algorithm_state",
     "all_gather",
     "all_reduce",

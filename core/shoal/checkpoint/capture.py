@@ -1,5 +1,6 @@
 """Reads one worker's state out of its variables, and puts it back."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ from shoal.sync.variables import Variable
 _ALGORITHM = "algorithm/"
 _GLOBAL_SEED = "global_seed"
 _NAMES = "algorithm_names"
+_POLICIES = "policies"
 
 
 def capture(target: Any, variables: Iterable[Any] = ()) -> WorkerState:
@@ -32,6 +34,8 @@ def capture(target: Any, variables: Iterable[Any] = ()) -> WorkerState:
         named[_GLOBAL_SEED] = tools.raw(generator.state)
     arrays = {name: np.asarray(variable.numpy()) for name, variable in named.items()}
     arrays[_NAMES] = np.frombuffer(algorithms.encode(), np.uint8)
+    if policies := synchronizers_of(target, "A checkpoint")[0].policies:
+        arrays[_POLICIES] = np.frombuffer(json.dumps(policies.state()).encode(), np.uint8)
     merges: dict[str, Merge] = dict.fromkeys(arrays, "mean")
     declared = snapshots.merges(target)
     for name, array in snapshots.read(target, None, empty_windows=False).items():
@@ -51,6 +55,11 @@ def restore(target: Any, variables: Sequence[Any], arrays: Arrays, source: str) 
         named[_GLOBAL_SEED] = tools.raw(global_seed_generator().state)
     tools.assign(list(named.values()), [arrays[name] for name in named])
     snapshots.restore(target, under(_ALGORITHM, arrays), None, partial=True)
+    if _POLICIES in arrays:
+        synchronizer = synchronizers_of(target, "A checkpoint")[0]
+        synchronizer.awaiting_policies = json.loads(arrays[_POLICIES].tobytes())
+        if synchronizer.policies:
+            synchronizer.policies.restore(synchronizer.awaiting_policies)
 
 
 def under(prefix: str, arrays: Mapping[str, Any]) -> Arrays:

@@ -27,6 +27,7 @@ KINDS = {
     "topology": Kind("topologies", "Topology"),
     "dataset": Kind("datasets", "Dataset"),
     "model": Kind("models", "Model"),
+    "policy": Kind("policies", "Policy"),
 }
 
 

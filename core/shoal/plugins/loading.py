@@ -15,7 +15,7 @@ from shoal.plugins.source import REQUIRED, Description, describe
 
 
 def create(kind: str, name: str, /, **options: Any) -> Any:
-    """Build the plugin of a kind (optimizer, topology, dataset or model) that has this name."""
+    """Build the plugin of this name and kind: optimizer, topology, dataset, model or policy."""
     plugin = find(kind, name)
     description = check_option_names(plugin, options)
     cls = getattr(_import(plugin), description.class_name)

@@ -8,8 +8,10 @@ import tensorflow as tf
 
 from shoal.autograph import unconverted
 from shoal.errors import ConfigError
+from shoal.sync import variables as tools
 from shoal.sync.adapters import adapt
 from shoal.sync.algorithm import Algorithm
+from shoal.sync.effects import in_session
 from shoal.sync.noise import NoiseSettings
 from shoal.sync.replica import Replica
 
@@ -33,6 +35,9 @@ class Synchronizer:
         self.algorithm, self.accumulate = algorithm, accumulate
         self.companions: Callable[[], Iterable[Any]] = list
         self.noise: NoiseSettings | None = None
+        self.policies: Any = None  # what shoal.adapt returned
+        self.awaiting_policies: Any = None  # their state, if it was restored before that
+        self._window: Any = accumulate  # a variable, if it may change
         self._spare = copy.deepcopy(algorithm)
         self.replicas: list[Replica] = []
         # What is to be done to a replica, by its number, as soon as it exists.
@@ -77,6 +82,38 @@ class Synchronizer:
             )
         self.noise = settings
 
+    def adopt_policies(self, policies: Any) -> None:
+        if self.policies is not None:
+            raise ConfigError("This optimizer already has policies: give shoal.adapt all at once.")
+        self.policies = policies
+        if self.awaiting_policies is not None:
+            policies.restore(self.awaiting_policies)
+
+    def allow_accumulation(self) -> None:
+        """Let `set_accumulate` change the batches in an update, with no new trace."""
+        if isinstance(self._window, tf.Variable):
+            return
+        if self.adapter.window > 1 or in_session():
+            raise ConfigError(
+                "A policy cannot change the accumulation in a session, nor beside Keras's "
+                "gradient_accumulation_steps."
+            )
+        if self.replicas:
+            raise ConfigError(
+                "A policy changes the accumulation, so call shoal.adapt before the first step and "
+                "before restoring a checkpoint."
+            )
+        self._window = tools.create((), tf.int64, "accumulate")
+        self._window.assign(self.accumulate)
+
+    def set_accumulate(self, batches: int) -> None:
+        if not isinstance(self._window, tf.Variable):
+            raise ConfigError(
+                "A policy that changes the accumulation must call "
+                "self.training.allow_accumulation() in its start()."
+            )
+        self._window.assign(batches)
+
     def flush(self) -> Any:
         return tf.group([op for replica in self.replicas if (op := replica.flush()) is not None])
 
@@ -87,7 +124,7 @@ class Synchronizer:
                 return replica
         trained = self.adapter.build(variables)
         algorithm = copy.deepcopy(self._spare) if self.replicas else self.algorithm
-        replica = Replica(self.adapter, trained, algorithm, self.accumulate, self.companions)
+        replica = Replica(self.adapter, trained, algorithm, self._window, self.companions)
         replica.worker.adopt(algorithm, self.adapter.learning_rate, self.noise)
         if action := self.awaiting.pop(len(self.replicas), None):
             with tf.init_scope():

@@ -30,7 +30,7 @@ class Replica:
         adapter: Adapter,
         variables: Sequence[Any],
         algorithm: Algorithm,
-        accumulate: int,
+        accumulate: int | Variable,
         companions: Callable[[], Iterable[Any]],
     ) -> None:
         """`companions` gives further variables for the first broadcast."""
@@ -47,7 +47,8 @@ class Replica:
         self._model_axis = mesh().model
         self._buckets = buckets.plan(self._variables, mesh().data)
         self.worker = DrivenWorker(self._variables, self._slots, self._descend, self._effects)
-        self._accumulator = Accumulator(self._variables) if accumulate > 1 else None
+        accumulates = isinstance(accumulate, tf.Variable) or accumulate > 1
+        self._accumulator = Accumulator(self._variables) if accumulates else None
         self._vote = Vote(tools.distinct(adapter.rates()))
         self._tables: Tables | None = None
         self._started = False

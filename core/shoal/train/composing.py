@@ -22,6 +22,7 @@ from shoal.train.sweep import Sweep
 from shoal.train.tracking import awaiting_trackers
 
 _FULL_ERRORS = "HYDRA_FULL_ERROR"  # without it Hydra prints an exception and exits
+_WORD = re.compile(r"[^\s,'\"]+")
 
 
 def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path], None]) -> None:
@@ -47,6 +48,7 @@ def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path],
                 folder.rmdir()
 
     _register_plugins()
+    _register_combinations(arguments)
     OmegaConf.register_new_resolver("default_workers", _default_workers, replace=True)
     saved_arguments, sys.argv = sys.argv, ["shoal train", *map(_as_override, arguments)]
     os.environ[_FULL_ERRORS] = "1"
@@ -70,6 +72,9 @@ def _as_override(argument: str) -> str:
     key, _, value = argument.partition("=")
     if key.startswith("--") and key[2:].partition(".")[0] in config.Config.model_fields:
         raise ConfigError(f"Settings take no dashes: write {key[2:]}={value or 'VALUE'}.")
+    if key == "policy":  # Hydra's way to choose several of a group
+        value = re.sub(r"\[(.+?)]", lambda m: config.JOIN.join(_WORD.findall(m[1])), value)
+        return f"{key}={value}"
     if key == "hosts" and value != "null" and not value.startswith(("'", '"', "[", "$")):
         return f"{key}='{value}'"
     return f"{key}='{Path(value).expanduser()}'" if value.startswith("~/") else argument
@@ -84,6 +89,21 @@ def _register_plugins() -> None:
                 store.store(name, {"name": name, **options}, group=kind, provider="shoal")
             except (ShoalError, OmegaConfBaseException):  # it fails only the job that chooses it
                 store.store(name, {"name": name}, group=kind, provider="shoal")
+
+
+def _register_combinations(arguments: Sequence[str]) -> None:
+    """Each `policy=a+b` on the command line, with a section of options for each name."""
+    for argument in map(_as_override, arguments):
+        key, _, value = argument.partition("=")
+        for joined in _WORD.findall(value) if key == "policy" else ():
+            if config.JOIN in joined:
+                sections = {
+                    name: plugins.describe(plugins.find("policy", name)).options
+                    for name in joined.split(config.JOIN)
+                }
+                ConfigStore.instance().store(
+                    joined, {"name": joined, **sections}, group="policy", provider="shoal"
+                )
 
 
 def _default_workers(names: Any, hostfile: Any) -> int:

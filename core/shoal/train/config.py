@@ -13,6 +13,7 @@ from shoal.errors import ConfigError, suggest
 
 DEFAULT_EPOCHS = 10
 DEFAULT_BATCH_SIZE = 32
+JOIN = "+"  # between the names of several policies
 _SYNONYMS = {"lr": "learning_rate", "np": "workers"}
 
 
@@ -28,6 +29,34 @@ class Choice(pydantic.BaseModel, extra="allow"):
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+
+class Policies(Choice):
+    """One policy and its options, or several whose names are joined by +, each with a section."""
+
+    @property
+    def choices(self) -> list[Choice]:
+        names = self.name.split(JOIN)
+        if len(names) == 1:
+            return [] if self.name == "none" else [self]
+        return [Choice(name=name, **self.options.get(name, {})) for name in names]
+
+    @pydantic.model_validator(mode="after")
+    def _has_sections(self) -> Self:
+        names = self.name.split(JOIN)
+        if len(set(names)) < len(names):
+            raise ValueError(f"policy={self.name} names a policy twice")
+        if self.name == "none" and self.options:
+            raise ValueError(
+                f"policy.{min(self.options)} needs a policy: choose one by policy=NAME"
+            )
+        for key, section in self.options.items() if len(names) > 1 else ():
+            if key not in names or not isinstance(section, dict) or "name" in section:
+                raise ValueError(
+                    f"policy={self.name} has no setting policy.{key}. With several policies, an "
+                    f"option is policy.NAME.OPTION"
+                )
+        return self
 
 
 class Inner(Choice):
@@ -123,6 +152,7 @@ class Config(_Section):
     dataset: Choice
     model: Choice
     inner: Inner
+    policy: Policies = Policies(name="none")
     schedule: Schedule = Schedule()
     workers: PositiveInt
     mesh: Mesh = Mesh()
@@ -185,6 +215,9 @@ class Config(_Section):
     def global_batch_size(self) -> int:
         return self.train.global_batch_size or self.replicas * (self.train.batch_size or 0)
 
+    def choices(self, kind: str) -> list[Choice]:
+        return self.policy.choices if kind == "policy" else [getattr(self, kind)]
+
     def create(self, kind: str) -> Any:
         choice: Choice = getattr(self, kind)
         return plugins.create(kind, choice.name, **choice.options)
@@ -220,7 +253,7 @@ def unknown_key(key: str, settings: Mapping[str, Any]) -> ConfigError:
         )
     if section in settings:
         known = {name for name in known if name.startswith(f"{section}.")}
-    if section in plugins.KINDS:
+    if section in plugins.KINDS and JOIN not in settings[section]["name"]:
         # A name clash or a broken file is the real reason why a plugin has no options.
         plugins.describe(plugins.find(section, settings[section]["name"]))
         options = [name.partition(".")[2] for name in known]

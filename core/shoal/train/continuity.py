@@ -16,6 +16,7 @@ CHANGEABLE = (
     "interface",
     "measure",
     "network",
+    "policy",
     "restarts",
     "resume",
     "tensorboard",

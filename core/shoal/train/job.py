@@ -32,8 +32,8 @@ def train(arguments: Sequence[str]) -> None:
 def _run(settings: dict[str, Any], path: Path) -> None:
     config = check(settings)
     for kind in plugins.KINDS:
-        choice = getattr(config, kind)
-        plugins.check_option_names(plugins.find(kind, choice.name), choice.options)
+        for choice in config.choices(kind):
+            plugins.check_option_names(plugins.find(kind, choice.name), choice.options)
     folder = RunFolder(path)
     # Workers get the resolved config: they cannot compose the same one, as ${now:} shows.
     command = [*following.WORKER, str(path), config.model_dump_json()]

@@ -58,6 +58,12 @@ class Learner:
         self.meter = shoal.measure(
             self.model, config.measure.gradients_every, extra_mean=config.measure.extra_mean
         )
+        self.policies = shoal.adapt(
+            self.model,
+            *(shoal.create("policy", one.name, **one.options) for one in config.policy.choices),
+            batch_size=config.train.batch_size,
+            global_batch_size=config.train.global_batch_size,
+        )
         self.model.optimizer.build(self.model.trainable_weights)
         self.totals = tf.Variable(tf.zeros(3, tf.float64), trainable=False)
 
@@ -89,7 +95,7 @@ class Learner:
 
     def end_update(self, batches: int) -> None:
         """Close a window that is short: of batches, or by one that overflowed and was skipped."""
-        accumulate = self.config.train.accumulate
+        accumulate = self.policies.accumulate
         if batches < accumulate or (self._scales_loss and accumulate > 1):
             self.flush()
 

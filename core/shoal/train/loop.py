@@ -90,10 +90,12 @@ class Loop:
     def train(self, reporter: Reporter) -> int:
         """Train to the end and return 0, or save and return the signal that stops the job."""
         progress, meter, enabled = self.progress, self.learner.meter, self.config.checkpoint.enabled
-        meetings = Meetings(progress.step)
+        meetings, policies = Meetings(progress.step), self.learner.policies
         with meetings.deferring_signals() if enabled else contextlib.nullcontext():
             self._start_measuring()
             while progress.step < self.last_step:
+                if policies.look(progress.step):
+                    self.batching = Batching(policies.global_batch_size, policies.accumulate)
                 self._update()
                 reporter.advance()
                 evaluate, save = self._is_evaluated(), self._is_saved()

@@ -1,0 +1,5 @@
+import shoal
+
+
+class Fixed(shoal.Policy):
+    """Changes nothing."""
