@@ -50,7 +50,8 @@ class Supervisor:
                 self._tick()
             self._leave()
         except OSError as error:
-            self._fail(Failure(f"Cannot run {self.job.command[0]}: {error.strerror}."))
+            where = f" on host {self.job.hosts[self.orders.index].name}" if self.job.hosts else ""
+            self._fail(Failure(f"Cannot run {self.job.command[0]}{where}: {error.strerror}."))
         except ShoalError as error:
             self._fail(Failure(str(error)))
         finally:
