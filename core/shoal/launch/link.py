@@ -64,8 +64,8 @@ class Link:
         try:
             return subprocess.Popen(
                 command,
-                stdin=channel,
-                stdout=channel,
+                stdin=channel.fileno(),
+                stdout=channel.fileno(),
                 stderr=self._complaints,
                 start_new_session=True,
             )
