@@ -27,6 +27,7 @@ TOPOLOGY = "SHOAL_TOPOLOGY"
 TIMEOUT = "SHOAL_TIMEOUT"
 HOST_TIMEOUT = "SHOAL_HOST_TIMEOUT"
 START_TIMEOUT = "SHOAL_START_TIMEOUT"
+WORKERS = "SHOAL_WORKERS"  # that an elastic loop starts with
 ALL_GPUS = "SHOAL_ALL_GPUS"
 SSH = "SHOAL_SSH"
 
@@ -61,6 +62,10 @@ class Tasks(NamedTuple):
     rank: int
 
 
+_resized: tuple[int, int] | None = None  # the size and the local size, after a resize
+_spare = False
+
+
 def rank() -> int:
     """This worker's number, from 0. Without a launcher there is one worker."""
     return placement().rank
@@ -68,7 +73,7 @@ def rank() -> int:
 
 def size() -> int:
     """The number of workers."""
-    return placement().size
+    return _resized[0] if _resized else placement().size
 
 
 def local_rank() -> int:
@@ -78,7 +83,22 @@ def local_rank() -> int:
 
 def local_size() -> int:
     """The number of workers on this host."""
-    return placement().local_size
+    return _resized[1] if _resized else placement().local_size
+
+
+def is_spare() -> bool:
+    """Whether this process is warming up alone, and is not one of the workers."""
+    return _spare
+
+
+def set_size(workers: int, on_this_host: int) -> None:
+    global _resized, _spare
+    _resized, _spare = (workers, on_this_host), False
+
+
+def set_spare() -> None:
+    global _spare
+    _spare = True
 
 
 def placement(variables: Mapping[str, str] = os.environ) -> Placement:
@@ -111,7 +131,7 @@ def is_foreign_rank() -> bool:
 
 def uses_mpi() -> bool:
     """Whether the workers find each other through MPI."""
-    return size() > 1 and REGION not in os.environ
+    return placement().size > 1 and REGION not in os.environ
 
 
 def host() -> tuple[str, str]:

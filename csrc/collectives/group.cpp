@@ -116,6 +116,11 @@ void Group::emulate(std::shared_ptr<VirtualNetwork> network, const Cancelled& ca
   endpoint_->in_use = network ? &endpoint_->emulated : endpoint_->transport.get();
 }
 
+bool Group::idle(int peer, const Cancelled& cancelled) {
+  const Turn turn(*endpoint_, endpoint_->take_ticket(), cancelled);
+  return endpoint_->transport->idle(team_->view.members().at(peer), cancelled);
+}
+
 double Group::run(const Collective& collective, const Cancelled& cancelled) {
   validate(collective);
   const Turn turn(*endpoint_, endpoint_->take_ticket(), cancelled);

@@ -71,6 +71,9 @@ class Group {
   double run(const Collective& collective, const Cancelled& cancelled = {});
   std::future<double> start(Collective collective);
 
+  // Transport::idle(), for a rank of this group.
+  bool idle(int peer, const Cancelled& cancelled = {});
+
   void abort(const std::string& reason) { endpoint_->transport->abort(reason); }
   void interrupt() { endpoint_->interrupt(); }
 

@@ -257,6 +257,13 @@ PYBIND11_MODULE(_native, module) {
              interruptible(
                  [&](const Cancelled& cancelled) { group.set_members(members, cancelled); });
            })
+      .def("idle",
+           [](Group& group, int peer) {
+             bool called = false;
+             interruptible(
+                 [&](const Cancelled& cancelled) { called = group.idle(peer, cancelled); });
+             return called;
+           })
       .def_property_readonly("members", &Group::members)
       .def_property_readonly("id", &Group::id)
       .def_property_readonly("rank", &Group::rank)

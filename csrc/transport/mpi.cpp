@@ -14,6 +14,8 @@ constexpr size_t kLag = 2;
 constexpr size_t kSegmentBytes = 256 << 10;
 // After this, the network's thread finishes a collective's last sends.
 constexpr std::chrono::microseconds kFlush{500};
+// How often an idle rank looks for a message from another host.
+constexpr std::chrono::milliseconds kIdlePause{10};
 
 }  // namespace
 
@@ -128,6 +130,15 @@ void Mpi::doze(const std::function<bool()>& ready, Clock::time_point start) {
     if (ready()) return region().stay_awake(rank());
     region().sleep(rank(), std::chrono::duration<double>(polling_pause(now - start)).count());
   }
+}
+
+bool Mpi::has_message(int peer) {
+  return network_->is_near(peer) ? SharedMemory::has_message(peer)
+                                 : channels_.peek(peer) != nullptr;
+}
+
+Nanoseconds Mpi::idle_pause(int peer) const {
+  return network_->is_near(peer) ? SharedMemory::idle_pause(peer) : kIdlePause;
 }
 
 void Mpi::divide(const std::vector<int>& peers) {

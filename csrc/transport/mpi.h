@@ -30,6 +30,8 @@ class Mpi final : public SharedMemory {
 
   void progress() override;
   void doze(const std::function<bool()>& ready, Clock::time_point start) override;
+  bool has_message(int peer) override;
+  Nanoseconds idle_pause(int peer) const override;
 
   void divide(const std::vector<int>& peers);
   void make_room(size_t bytes);

@@ -122,6 +122,26 @@ void SharedMemory::forward(int peer, const std::vector<int>& peers, size_t bytes
   advance(peer);
 }
 
+bool SharedMemory::idle(int peer, const Cancelled& cancelled) {
+  for (;;) {
+    check_group();
+    if (cancelled && cancelled()) return false;
+    region_->prepare_to_sleep(rank_);
+    const bool exited = region_->has_exited(peer), called = has_message(peer);
+    if (called || exited) {
+      region_->stay_awake(rank_);
+      return called;
+    }
+    region_->sleep(rank_, Seconds(idle_pause(peer)).count());
+  }
+}
+
+bool SharedMemory::has_message(int peer) {
+  const uint64_t number = peers_[peer].received + 1;
+  const uint64_t entry = region_->lane(peer, rank_).entries[number % Region::kLaneDepth];
+  return entry >> 32 == static_cast<uint32_t>(number);
+}
+
 void SharedMemory::abort(const std::string& reason) { region_->fail({reason, kNobody}); }
 
 std::unique_ptr<Transport> SharedMemory::for_gpu(const Device& device) {

@@ -26,6 +26,7 @@ class SharedMemory : public Transport {
   Message receive(int peer) override;
   void release(int peer) override;
   void forward(int peer, const std::vector<int>& peers, size_t bytes, double weight) override;
+  bool idle(int peer, const Cancelled& cancelled) final;
   void abort(const std::string& reason) override;
   void check_group() const final;
   std::unique_ptr<Transport> for_gpu(const Device& device) override;
@@ -40,6 +41,9 @@ class SharedMemory : public Transport {
   // first polls, and then doze(), which returns after kNap or when `ready` may have become true.
   virtual void progress() {}
   virtual void doze(const std::function<bool()>& ready, Clock::time_point start);
+  // For idle(): the test, and the longest sleep between two tests.
+  virtual bool has_message(int peer);
+  virtual Nanoseconds idle_pause(int /*peer*/) const { return 4 * kNap; }
 
   // Waits for what `peer` does by the end of the collective `during`.
   void await_peer(int peer, const Signature& during, const std::function<bool()>& ready);

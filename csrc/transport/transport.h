@@ -79,6 +79,10 @@ class Transport {
   // Ends a pass: what has been sent then needs no further call to arrive.
   virtual void flush() {}
 
+  // Sleeps between collectives, with no timeout, until `peer` has sent a message. Returns false if
+  // it has exited instead, or if the wait is cancelled.
+  virtual bool idle(int /*peer*/, const Cancelled& /*cancelled*/) { return true; }
+
   // Fails the group on every rank, for good.
   virtual void abort(const std::string& reason) = 0;
   // Throws if the group has failed.

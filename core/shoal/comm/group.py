@@ -7,9 +7,9 @@ import operator
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoal import environment, plugins
 from shoal.comm import mpi
@@ -55,6 +55,28 @@ def _proving(topology: Topology, ranks: Cluster | int) -> Iterator[Cluster]:
         raise PluginError(f"topology {name} is wrong for {cluster.size} workers: {error}") from None
 
 
+class _Routing(NamedTuple):
+    """What one rank derives from a topology on one cluster."""
+
+    fingerprint: int
+    schedules: dict[int, Schedule]
+    gossip: Gossip
+    plans: dict[int, Plans]
+    mixes: tuple[Any, Any]
+
+
+def _routing(topology: Topology, cluster: Cluster, rank: int) -> _Routing:
+    schedules = prove_routes(topology, cluster)
+    gossip = prove_gossip(topology, cluster, schedules)
+    routes = {str(least): schedule.rounds for least, schedule in schedules.items()}
+    edges = [graph.edges for graph in gossip.graphs]
+    text = json.dumps([routes, edges, bool(topology.nccl), topology.native])
+    fingerprint = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+    plans = {least: Plans(lower(s, rank)) for least, s in schedules.items()}
+    mixes = gossip.plans(rank, push=False), gossip.plans(rank, push=True)
+    return _Routing(fingerprint, schedules, gossip, plans, mixes)
+
+
 class Group:
     """Workers that call the same collectives in the same order.
 
@@ -71,6 +93,7 @@ class Group:
         self._planned: set[tuple[str, int]] = set()
         self._subgroups: dict[tuple[int, ...], Group] = {}
         self._refusal: str | None = None  # why it has no plans
+        self._prepared: dict[tuple[Cluster, int], tuple[Topology, _Routing]] = {}
         self.inherit(topology)
 
     def inherit(self, topology: Topology) -> None:
@@ -88,8 +111,17 @@ class Group:
     @property
     def cluster(self) -> Cluster:
         """Which ranks share a host."""
+        return self.cluster_of(self.members)
+
+    @property
+    def widest_cluster(self) -> Cluster:
+        """`cluster`, with the spares that may join. It is the same before and after a resize."""
+        return self._processes
+
+    def cluster_of(self, members: Iterable[int]) -> Cluster:
+        """The cluster that these processes of the job would make."""
         numbers: dict[int, int] = {}
-        hosts = [self._processes.hosts[member] for member in self.members]
+        hosts = [self._processes.hosts[member] for member in members]
         return Cluster(tuple(numbers.setdefault(host, len(numbers)) for host in hosts))
 
     @property
@@ -147,15 +179,36 @@ class Group:
         for subgroup in self._subgroups.values():
             yield from subgroup.with_subgroups()
 
-    def set_members(self, members: Iterable[int]) -> None:
+    def among(self, members: Sequence[int], topology: Topology) -> "Group":
+        """A group of any of the job's processes, which changes to this one leave alone."""
+        handle = self.handle.subgroup(next(_subgroup_ids), members)
+        return Group(handle, topology, self._processes)
+
+    def set_members(self, members: Iterable[int], topology: Topology | None = None) -> None:
         """Let later collectives, traced ones too, run among these processes of the job.
 
         Each process that is to take part calls it first. Subgroups keep their members.
         """
+        members, topology = list(members), topology or self.topology
         with self._lock:
-            self.handle.set_members(list(members))
+            self.handle.set_members(members)
             self._planned = {(kind, root) for kind, root in self._planned if root < self.size}
-        self.set_topology(self.topology)
+        if self.rank < 0:
+            self.topology = topology
+        else:
+            self._follow(topology, self.prepare(members, topology))
+
+    def prepare(self, members: Sequence[int], topology: Topology) -> _Routing:
+        """Prove and plan ahead of `set_members`. A process that is to leave plans as rank 0."""
+        own = self.members[self.rank]
+        place = self.cluster_of(members), members.index(own) if own in members else 0
+        if place not in self._prepared or self._prepared[place][0] is not topology:
+            self._prepared[place] = topology, _routing(topology, *place)
+        routing = self._prepared[place][1]
+        for kind, root in self._planned:
+            if root < len(members):
+                _add_plans(routing, place[1], kind, root)
+        return routing
 
     def set_hosts(self, processes: Cluster) -> None:
         """Plan this group and its subgroups anew, with the job's processes on these hosts."""
@@ -173,22 +226,21 @@ class Group:
             return
         if topology.native and environment.rank() == 0 and not mpi.membership():
             warnings.warn("this job does not use MPI, so Shoal does the sums itself", stacklevel=2)
-        cluster = self.cluster
-        schedules = prove_routes(topology, cluster)
-        gossip = prove_gossip(topology, cluster, schedules)
-        routes = {str(least): schedule.rounds for least, schedule in schedules.items()}
-        edges = [graph.edges for graph in gossip.graphs]
-        text = json.dumps([routes, edges, bool(topology.nccl), topology.native])
-        fingerprint = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
-        mixes = gossip.plans(self.rank, push=False), gossip.plans(self.rank, push=True)
+        self._prepared = {k: held for k, held in self._prepared.items() if held[0] is not topology}
+        self._follow(topology, _routing(topology, self.cluster, self.rank))
+
+    def _follow(self, topology: Topology, routing: _Routing) -> None:
         with self._lock:
-            plans = {least: Plans(lower(s, self.rank)) for least, s in schedules.items()}
             for kind, root in self._planned:
-                self._add_plans(plans, schedules, kind, root)
-            self.handle.set_topology(fingerprint, plans, *mixes, topology.nccl, topology.native)
-            self._fingerprint, self._mixes = fingerprint, mixes
-            self._schedules, self._plans = schedules, plans
-            self.topology, self.gossip, self._refusal = topology, gossip, None
+                _add_plans(routing, self.rank, kind, root)
+            self._install(topology, routing)
+            self._routing = routing
+            self.topology, self.gossip, self._refusal = topology, routing.gossip, None
+
+    def _install(self, topology: Topology, routing: _Routing) -> None:
+        self.handle.set_topology(
+            routing.fingerprint, routing.plans, *routing.mixes, topology.nccl, topology.native
+        )
 
     def plan(self, kind: str, root: int) -> None:
         """Prepare a broadcast or an all-gather, which are derived when first used."""
@@ -207,27 +259,25 @@ class Group:
         if not 0 <= root < self.size:
             raise ConfigError(f"root={root} is not a rank: use 0 to {self.size - 1}")
         with self._lock:
-            self._add_plans(self._plans, self._schedules, kind, root)
-            self.handle.set_topology(
-                self._fingerprint,
-                self._plans,
-                *self._mixes,
-                self.topology.nccl,
-                self.topology.native,
-            )
+            _add_plans(self._routing, self.rank, kind, root)
+            self._install(self.topology, self._routing)
             self._planned.add((kind, root))
 
-    def _add_plans(
-        self, plans: Mapping[int, Plans], schedules: Mapping[int, Schedule], kind: str, root: int
-    ) -> None:
-        for least, schedule in schedules.items():
-            if kind == "broadcast":
-                plans[least].broadcasts[root] = lower(broadcast_schedule(schedule, root), self.rank)
-            else:
-                plans[least].all_gather = lower(all_gather_schedule(schedule), self.rank)
+
+def _add_plans(routing: _Routing, rank: int, kind: str, root: int) -> None:
+    for least, schedule in routing.schedules.items():
+        plans = routing.plans[least]
+        if kind == "broadcast" and root not in plans.broadcasts:
+            plans.broadcasts[root] = lower(broadcast_schedule(schedule, root), rank)
+        elif kind == "all_gather" and plans.all_gather is None:
+            plans.all_gather = lower(all_gather_schedule(schedule), rank)
 
 
 class _Subgroup(Group):
+    @property
+    def widest_cluster(self) -> Cluster:
+        return self.cluster
+
     def inherit(self, topology: Topology) -> None:
         """A topology for one size, such as a given tree, is an error only if this group is used."""
         try:

@@ -17,9 +17,14 @@ class Store:
 
     def __init__(self, group: Group, lengths: Iterable[int]) -> None:
         """`lengths` are the bytes of each array in a version."""
-        self.group = group
+        self.group, self.lengths = group, list(lengths)
         self.id = next(_ids)
-        nbytes = sum(length + -length % native.cache_line for length in lengths)
+        self.open()
+
+    def open(self) -> None:
+        """A collective: start empty, for the group's present members. Traced ops follow."""
+        group = self.group
+        nbytes = sum(length + -length % native.cache_line for length in self.lengths)
         membership, hosts = mpi.membership(), mpi.hosts_of(group.members)
         network = membership.network if membership else None
         host = hosts[group.rank]
