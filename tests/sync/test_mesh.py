@@ -244,6 +244,16 @@ def test_the_other_algorithms_keep_each_copy_one_model(workers, algorithm):
     check_each_copy_is_one_model(workers(4).run(trained_by, algorithm, 2, True))
 
 
+def test_an_eager_first_step_leaves_replicated_weights_equal(workers):
+    def train():
+        with meshed(2):
+            model = network(True, seed=shoal.rank())
+            custom_loop(model, shoal.distribute(keras.optimizers.SGD(0.1)), [batch(0, 0)])
+            return shoal.whole_weights(model)
+
+    assert all(map(np.array_equal, *workers(2).run(train)))
+
+
 def test_one_overflowing_block_skips_the_update_everywhere(workers):
     def step():
         with meshed(2):
@@ -260,7 +270,7 @@ def test_dropout_differs_between_blocks_and_copies_but_not_within_a_copy(workers
     def masks():
         with meshed(2):
             shoal.distribute(keras.optimizers.SGD())
-            whole = keras.layers.Dropout(0.5, seed=1)(x := keras.Input((64,)))
+            whole = keras.layers.Dropout(0.5, seed=shoal.mesh().model.rank)(x := keras.Input((64,)))
             column = ColumnParallelDense(128, kernel_initializer="ones", split_output=True)
             block = keras.layers.Dropout(0.5, seed=2)(column(whole))
             model = keras.Model(x, [whole, block, RowParallelDense(1, split_input=True)(block)])

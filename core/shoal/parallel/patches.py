@@ -12,7 +12,7 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from shoal import ops
 from shoal.autograph import unconverted
 from shoal.errors import ConfigError
-from shoal.sync import loss_scaling, splits
+from shoal.sync import layers, loss_scaling, splits
 
 # Their step for one element depends on the rest of the variable.
 _NEED_THE_WHOLE = (keras.optimizers.Adafactor, keras.optimizers.Lamb, keras.optimizers.Muon)
@@ -23,6 +23,7 @@ _updated: ContextVar[Sequence[Any]] = ContextVar("updated", default=())  # by th
 @functools.cache
 def install() -> None:
     """On the classes, because an optimizer may be built and used without `shoal.distribute`."""
+    layers.install()
     loss_scaling.install()
     for owner, name, replacement in (
         (BaseOptimizer, "_backend_apply_gradients", _apply),

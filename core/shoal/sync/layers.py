@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 
 from shoal import environment, ops
+from shoal.comm.collectives import broadcast
 from shoal.comm.mesh import mesh
 from shoal.ops import Tensor
 from shoal.sync import batch
@@ -34,9 +35,12 @@ def _patch_seeds() -> None:
     stock = keras.random.SeedGenerator.next
 
     def draw(generator: Any, ordered: bool = True) -> Any:
-        seed = stock(generator, ordered)
         in_layer = global_state.get_global_attribute("current_call_ctx") is not None
-        if not (in_layer or batch.current().graph is not None) or not tf.is_tensor(seed):
+        if not (in_layer or batch.current().graph is not None):
+            return stock(generator, ordered)
+        _agree_along_model_axis(generator)
+        seed = stock(generator, ordered)
+        if not tf.is_tensor(seed):
             return seed
         layout = mesh()
         place = (layout.trainers if getattr(generator, "shoal_split", False) else layout.data).rank
@@ -44,6 +48,17 @@ def _patch_seeds() -> None:
         return tf.bitwise.bitwise_xor(seed, tf.constant([offset, 0], seed.dtype))
 
     keras.random.SeedGenerator.next = draw
+
+
+def _agree_along_model_axis(generator: Any) -> None:
+    """At its first draw. A generator that was given no seed starts differently in each process."""
+    group, state = mesh().model, generator.state._value
+    if group.size == 1 or state is None or getattr(generator, "shoal_agreed", None) is group:
+        return
+    with tf.init_scope():
+        if tf.executing_eagerly() and state.is_initialized():
+            state.assign(broadcast(state, group=group))
+            generator.shoal_agreed = group
 
 
 @functools.cache

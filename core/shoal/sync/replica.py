@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from shoal import ops
+from shoal.comm.collectives import broadcast
 from shoal.comm.mesh import mesh
 from shoal.errors import ConfigError
 from shoal.ops import Tensor
@@ -75,6 +76,8 @@ class Replica:
         missing = {i for i, gradient in enumerate(placed) if gradient is None}
         self._ever_missing |= missing
         present = tf.constant([int(i not in missing) for i in range(len(placed))], tf.int64)
+        if tf.executing_eagerly() and not self._started and self._model_axis.size > 1:
+            placed = self._agreed_along_model_axis(placed)
         if not in_session():
             self._start_eagerly()
         tables = self._tables or self._find_tables(placed)
@@ -118,6 +121,18 @@ class Replica:
     def window(self) -> list[Variable]:
         """What is kept between the batches of one update."""
         return [] if self._accumulator is None else self._accumulator.state
+
+    def _agreed_along_model_axis(self, gradients: list[Any]) -> list[Any]:
+        """An eager first step ran before the first broadcast, on replicated weights that differ."""
+        pairs = zip(gradients, self._variables, strict=True)
+        own = [None if splits.split_of(v) else getattr(g, "values", g) for g, v in pairs]
+        agreed = list(gradients)
+        for i, values in enumerate(broadcast(own, group=self._model_axis)):
+            if isinstance(g := gradients[i], tf.IndexedSlices) and values is not None:
+                agreed[i] = tf.IndexedSlices(values, g.indices, g.dense_shape)
+            elif values is not None:
+                agreed[i] = values
+        return agreed
 
     def _find_tables(self, gradients: Sequence[Any]) -> Tables:
         self._tables = Tables(self._adapter, self._given, gradients, self._algorithm.asynchronous)
