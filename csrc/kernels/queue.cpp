@@ -52,6 +52,7 @@ Memory allocate(const Device& device, size_t bytes) {
 }
 
 void transfer(const Device& device, void* result, const void* x, size_t bytes) {
+  if (bytes == 0) return;  // an empty buffer may be null
   if (!device.is_host()) return cuda::copy_with(device, result, x, bytes);
   std::memcpy(result, x, bytes);
 }
