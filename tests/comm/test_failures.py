@@ -81,6 +81,7 @@ def test_a_slow_rank_is_waited_for_asleep(workers):
 
 def test_ctrl_c_ends_a_wait(own_workers):
     def attempt():
+        shoal.world()
         if shoal.rank() == 0:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
