@@ -78,7 +78,7 @@ def step(hosts: Any, options: argparse.Namespace) -> None:
         "MultiWorkerMirroredStrategy": run("strategy", MPICH, sys.executable),
     }
     if python := options.horovod:
-        settings = [], ["HOROVOD_CYCLE_TIME=0.1", "HOROVOD_GROUPS=1"]
+        settings = ["HOROVOD_GROUPS=0"], ["HOROVOD_GROUPS=1", "HOROVOD_CYCLE_TIME=0.1"]
         runs = [run("horovod", OPEN_MPI, python, *setting) for setting in settings]
         times["Horovod"] = list(map(min, *runs))
     rows = [
