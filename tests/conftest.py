@@ -5,7 +5,7 @@ import tempfile
 import pytest
 from hypothesis import settings
 
-from shoal.garbage import collect_rarely
+from shoal.startup import collect_rarely
 from support import namespaces
 from support.pool import Pool
 

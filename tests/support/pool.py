@@ -88,9 +88,10 @@ class Pool:
 
 def serve(address):
     import shoal
-    from shoal.garbage import collect_rarely
+    from shoal.startup import collect_rarely
 
     collect_rarely()
+    sys.modules["matplotlib"] = None  # or else Keras takes the time to import it
     with Client(address) as connection, contextlib.suppress(EOFError):
         connection.send(shoal.rank())
         while True:

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 import shoal
 from shoal.check import Subject, verdicts
-from shoal.garbage import collect_rarely
 from shoal.launch.reports import report
+from shoal.startup import collect_rarely
 
 
 def main(subject: Subject, patience: float) -> None:

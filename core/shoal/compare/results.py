@@ -1,13 +1,14 @@
 """The numbers of a comparison: means over seeds, and the cost of reaching a target."""
 
 import dataclasses
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import mpmath  # and not SciPy, which Keras would import into every worker
 import numpy as np
-from scipy.special import stdtrit
 
 from shoal.compare.groups import Group, spell
 from shoal.compare.runs import COSTS, Run, number
@@ -64,6 +65,17 @@ class Estimate(NamedTuple):
     at_least: bool = False  # the true mean is greater
 
 
+@functools.cache
+def _student(freedom: int) -> float:
+    """The t that leaves 5% in the two tails."""
+
+    def excess(t: float) -> float:
+        tails = mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True)
+        return float(tails) - 0.05
+
+    return float(mpmath.findroot(excess, (1.9, 13), solver="bisect"))
+
+
 def estimate(runs: Sequence[Run], value: Callable[[Run], float]) -> Estimate | None:
     """The mean over seeds. Repeats of a seed are no new evidence, so they count as one."""
     by_seed = defaultdict(list)
@@ -72,7 +84,7 @@ def estimate(runs: Sequence[Run], value: Callable[[Run], float]) -> Estimate | N
     means = np.array([np.mean(values) for values in by_seed.values()])
     if (count := len(means)) < 2:
         return Estimate(float(means[0]), None) if count else None
-    margin = stdtrit(count - 1, 0.975) * means.std(ddof=1) / math.sqrt(count)
+    margin = _student(count - 1) * means.std(ddof=1) / math.sqrt(count)
     return Estimate(float(means.mean()), float(margin))
 
 

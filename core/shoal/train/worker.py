@@ -13,8 +13,8 @@ import shoal
 from shoal.comm import emulation
 from shoal.comm.objects import gather_objects
 from shoal.errors import CollectiveError, ShoalError
-from shoal.garbage import collect_rarely
 from shoal.launch.reports import report
+from shoal.startup import collect_rarely, import_keras
 from shoal.train.config import Config
 from shoal.train.folder import RunFolder
 
@@ -26,6 +26,7 @@ def main(folder: RunFolder, config: Config) -> None:
     algorithm = config.create("optimizer")
     dataset = _load_dataset(config)
 
+    import_keras()
     from shoal.train.loop import run
 
     emulation.start(config.network, shoal.world(), config.seed)  # a slow worker imports at speed
