@@ -37,6 +37,18 @@ while True:
     shoal.all_reduce(np.ones(1000))
     time.sleep(0.05)
 """
+# Its cache is in /dev/shm, of which each host has its own.
+FETCHED = """
+import pathlib, socket, time
+from shoal_plugins.datasets.mnist_sample import MNISTSample
+class Fetched(MNISTSample):
+    def __init__(self):
+        super().__init__()
+        if not pathlib.Path("/dev/shm/fetched").exists():
+            print(socket.gethostname(), file=open("downloads", "a"))
+            time.sleep(0.5)
+            pathlib.Path("/dev/shm/fetched").touch()
+"""
 
 
 def start(way, hosts, slots, folder, command, leave_out=None, tf_variable="LATE_TF_CONFIG", **more):
@@ -103,18 +115,23 @@ def test_every_way_gives_one_job_with_the_right_places(make_hosts, tmp_path, way
 
 
 @pytest.mark.parametrize("way", ["hosts", "mpich", "tf_config"])
-def test_training_makes_one_run(make_hosts, tmp_path, way):
-    hosts = make_hosts(2)
-    command = [*SHOAL, "train", "model=slp", "train.steps=20"]
+def test_training_makes_one_run_with_no_shared_folder(make_hosts, tmp_path, monkeypatch, way):
+    hosts, other = make_hosts(2), int(way != "hosts")
+    (tmp_path / "outputs").mkdir()
+    assert not hosts.run(other, "mount", "-rt", "tmpfs", "none", tmp_path / "outputs").returncode
+    write(tmp_path / "plugins/datasets/fetched.py", FETCHED)
+    monkeypatch.setenv("SHOAL_PLUGIN_PATH", str(tmp_path / "plugins"))
+    command = [*SHOAL, "train", "model=slp", "dataset=fetched", "train.steps=20"]
     if way == "hosts":  # from the host that is listed last
         processes = [hosts.start(1, *command, "hosts=host0:2,host1:1", cwd=tmp_path)]
     else:
-        processes = start(way, hosts, (2, 1), tmp_path, command, tf_variable="TF_CONFIG")
+        processes = start(way, hosts, (1, 2), tmp_path, command, tf_variable="TF_CONFIG")
     succeed(processes)
     (folder,) = tmp_path.glob("outputs/*/*")
     summary = json.loads((folder / "summary.json").read_text())
     assert (summary["workers"], summary["steps"]) == (3, 20)
     assert len(list(tmp_path.rglob("offline-run-*"))) == 1
+    assert sorted((tmp_path / "downloads").read_text().split()) == hosts.names
     assert nothing_left(hosts)
 
 
