@@ -34,6 +34,7 @@ def without_figures(text):
     return re.sub(r"\d[\d.e-]*", "N", text)
 
 
+@pytest.mark.wide
 def test_the_tutorial_leads_to_a_checked_and_compared_algorithm(tmp_path):
     write(tmp_path / FILE, SOURCE)
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"

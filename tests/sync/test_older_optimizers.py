@@ -137,6 +137,7 @@ def test_tf_keras_skips_an_overflow_on_all_ranks_and_fits(workers, generation):
     assert_match(results, fit(lambda o: o, map(join, zip(batches(0), batches(1), strict=True))))
 
 
+@pytest.mark.wide
 def test_tf_keras_as_tf_dot_keras_keeps_one_rate_and_synchronises_batch_norm(own_workers):
     def fit(wrap, seed, batches, schedule):
         import tf_keras as keras
@@ -178,7 +179,9 @@ def in_session(make_optimizer, seed, batches, resource, also=lambda loss: loss):
             return session.run([*variables, step]), names
 
 
-@pytest.fixture(scope="module", params=["TensorFlow 2", "TensorFlow 1"])
+@pytest.fixture(
+    scope="module", params=["TensorFlow 2", pytest.param("TensorFlow 1", marks=pytest.mark.wide)]
+)
 def sessions(request):
     """Workers with many threads, on which a session really does run ops in any order."""
     from support.pool import Pool

@@ -99,7 +99,7 @@ def test_rank_0_logs_one_offline_run(headline):
     assert logged["summary"]["consensus_distance"] == summary["consensus_distance"]
 
 
-@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("accumulate", [pytest.param(1, marks=pytest.mark.wide), 3])
 def test_three_workers_match_one_process_on_the_joined_batch(tmp_path, accumulate):
     # 5,000 examples leave a last batch of 2, so one rank has none and the last window is short.
     options = ["inner=sgd", "workers=3", "train.global_batch_size=294", "train.epochs=2", "seed=5"]
@@ -124,6 +124,7 @@ def test_three_workers_match_one_process_on_the_joined_batch(tmp_path, accumulat
     assert sorted(e["pid"] for e in events if e["name"] == "step") == sorted([0, 1, 2] * 36)
 
 
+@pytest.mark.wide
 def test_a_sweep_gives_a_folder_for_each_job_and_a_seed_gives_its_weights(tmp_path):
     options = [
         "model=convnet",
@@ -141,6 +142,7 @@ def test_a_sweep_gives_a_folder_for_each_job_and_a_seed_gives_its_weights(tmp_pa
     assert all(np.isfinite(summary["test_loss"]) for summary in summaries)
 
 
+@pytest.mark.wide
 def test_the_accumulate_experiment_predicts_from_the_saved_model(tmp_path):
     summary = train(tmp_path / "run", "experiment=accumulate", "wandb.mode=disabled")
     assert summary["steps"] == 400 and summary["test_accuracy"] > 0.9
@@ -154,6 +156,7 @@ def test_the_accumulate_experiment_predicts_from_the_saved_model(tmp_path):
     assert {100, 300} < {row["step"] for row in metrics if "test_accuracy" in row}
 
 
+@pytest.mark.wide
 def test_a_terminal_gets_a_progress_bar_under_xla(tmp_path):
     ours, theirs = pty.openpty()
     subprocess.run(["stty", "cols", "100", "rows", "30"], stdin=theirs, check=True)
@@ -165,6 +168,7 @@ def test_a_terminal_gets_a_progress_bar_under_xla(tmp_path):
     assert "0/7 [" in shown and "7 steps" in shown
 
 
+@pytest.mark.wide
 def test_a_crash_names_its_rank_and_fails_the_wandb_run(tmp_path):
     source = """
         import shoal
