@@ -1,14 +1,11 @@
 import json
-import os
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
-from support.commands import SHOAL, run, succeed, wait_until, write
+from support.commands import ROOT, SHOAL, run, succeed, write
+from support.runs import metrics
 
 
 def restartable(source, restarts=3):
@@ -66,29 +63,13 @@ def test_kungfu_run_restarts_with_the_epochs_that_are_left(tmp_path):
 
 
 @pytest.mark.slow
-def test_training_that_is_killed_and_frozen_ends_with_the_same_weights(tmp_path):
-    settings = ["model=slp", "train.steps=1500", "checkpoint.every=100", "wandb.mode=offline"]
-    succeed(*SHOAL, "train", *settings, "hydra.run.dir=whole", cwd=tmp_path)
-    metrics = tmp_path / "broken/metrics.jsonl"
-    command = [*SHOAL, "train", *settings, "hydra.run.dir=broken", "restarts=2"]
-    variables = {**os.environ, "SHOAL_HOST_TIMEOUT": "1"}
-    with subprocess.Popen(
-        command, cwd=tmp_path, env=variables, stderr=subprocess.PIPE, text=True
-    ) as job:
-        for rows, rank, number in [(25, "0", signal.SIGKILL), (75, "1", signal.SIGSTOP)]:
-            assert wait_until(
-                lambda rows=rows: metrics.exists() and metrics.read_text().count("\n") > rows, 90
-            )
-            family = psutil.Process(job.pid).children(recursive=True)
-            next(p for p in family if p.environ().get("SHOAL_RANK") == rank).send_signal(number)
-        assert job.communicate(timeout=90)[1].count("shoal: restart") == 2
-    assert job.returncode == 0
+@pytest.mark.timeout(1200)
+def test_training_that_is_killed_and_frozen_20_times_ends_with_the_same_weights(tmp_path):
+    result = succeed(sys.executable, ROOT / "scripts/soak.py", tmp_path, timeout=1100)
+    assert result.stderr.count("shoal: restart") == 20
+    assert "was killed" in result.stderr and "has been frozen" in result.stderr
     whole, broken = (tmp_path / name for name in ("whole", "broken"))
     summaries = [json.loads((folder / "summary.json").read_text()) for folder in (whole, broken)]
     assert summaries[0]["weights_sha256"] == summaries[1]["weights_sha256"]
-    steps = [
-        [json.loads(row)["step"] for row in (folder / "metrics.jsonl").read_text().splitlines()]
-        for folder in (whole, broken)
-    ]
-    assert steps[0] == steps[1]
+    assert [row["step"] for row in metrics(whole)] == [row["step"] for row in metrics(broken)]
     assert len(list(broken.glob("wandb/offline-run-*"))) == 1
