@@ -12,6 +12,7 @@ defaults:
   - override hydra/job_logging: none
 
 workers: ${default_workers:${hosts},${hostfile}} # 2, or the hosts' slots, or as many as mpiexec started
+max_workers: null # processes to start, with the spares for a policy that resizes
 hosts: null # to reach by ssh, with their slots: a:4,b:4
 hostfile: null
 interface: null # between the hosts, such as eth0

@@ -27,7 +27,7 @@ from shoal.comm.trees import GraphTopology, set_tree, tree_rounds
 from shoal.data.cache import Conversion, Converted, cached
 from shoal.data.dataset import Array, Dataset, Split
 from shoal.data.download import download
-from shoal.environment import local_rank, local_size, rank, size
+from shoal.environment import is_spare, local_rank, local_size, rank, size
 from shoal.errors import (
     CheckpointError,
     CollectiveError,
@@ -42,6 +42,7 @@ from shoal.launch.reports import watch_exits as _watch_exits
 from shoal.plugins import create
 from shoal.policy.policies import adapt
 from shoal.policy.policy import Policy
+from shoal.resizing.api import elastic, max_workers, resize
 from shoal.sync.algorithm import Algorithm, Averaging, Switch, Tensors, Wire
 from shoal.sync.api import (
     algorithm_state,
@@ -108,19 +109,23 @@ __all__ = [
     "distribute",
     "dot",
     "download",
+    "elastic",
     "emulate",
     "emulated_network",
     "examples",
     "exchange",
     "flush",
+    "is_spare",
     "local_rank",
     "local_size",
+    "max_workers",
     "measure",
     "mesh",
     "mix",
     "rank",
     "receive",
     "reduce_scatter",
+    "resize",
     "restore_algorithm_state",
     "restore_checkpoint",
     "save_checkpoint",

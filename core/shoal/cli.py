@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import json
+import math
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 from shoal import environment, plugins
 from shoal.comm import mpi
 from shoal.comm.group import prove_routes
-from shoal.errors import CollectiveError, InstallationError, ShoalError, WorkerError
+from shoal.errors import CollectiveError, ConfigError, InstallationError, ShoalError, WorkerError
 from shoal.launch import cores, hosts
 from shoal.launch.job import DEFAULT_TIMEOUT, Job
 from shoal.launch.launcher import launch
@@ -61,6 +62,9 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser("run", help="run your own program on several workers")
     run.add_argument(
         "-n", "-np", "--workers", type=int, help="in all; default: 2, or all the hosts' slots"
+    )
+    run.add_argument(
+        "--max-workers", type=int, help="processes to start, with the spares for shoal.resize"
     )
     run.add_argument("-H", "--hosts", help="hosts to reach by ssh, with their slots: a:4,b:4")
     run.add_argument("--hostfile", help="the same, as a file with a host on each line")
@@ -122,12 +126,18 @@ def _parser() -> argparse.ArgumentParser:
 def _run(options: argparse.Namespace) -> None:
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     listed = hosts.listed(options.hosts, options.hostfile)
+    most, workers = options.max_workers, options.workers
+    if workers is None:
+        workers = min(hosts.default_workers(listed), math.inf if most is None else most)
+    if most is not None and most < workers:
+        raise ConfigError(f"--max-workers {most} is below -n {workers}: it counts those too.")
     job = Job(
         command,
-        hosts.default_workers(listed) if options.workers is None else options.workers,
+        workers if most is None else most,
         options.topology,
         environment.timeout() if options.timeout is None else options.timeout,
         restarts=options.restarts,
+        initial=None if most is None else workers,
         hosts=listed,
         interface=options.interface,
     )

@@ -34,6 +34,7 @@ def _load() -> Any:
 
 
 _library = _load()
+_SHAPED_BY_SIZE = ("all_gather", "all_to_all", "reduce_scatter")
 _groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()  # by id
 
 
@@ -160,6 +161,9 @@ def communicate(
     _groups[group.handle.id] = group
     order = _order()
     position, label = _place_in_session()
+    traced = tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()
+    if traced and kind in _SHAPED_BY_SIZE:
+        _size_marker().read_value()
     with tf.device(values[0].device) if in_place and values else contextlib.nullcontext():
         results, answer, norms, _ = _library.shoal_communicate(
             [variable.handle for variable in values] if in_place else values,
@@ -250,6 +254,20 @@ def _order() -> Tensor:
 def _eager_order() -> Any:
     with tf.init_scope(), tf.device(None):  # the default one, where XLA needs to find it
         return tf.Variable(0, dtype=tf.int64, trainable=False, name="shoal_order")
+
+
+def follow_size() -> None:
+    """After a resize: have XLA compile anew the traces whose shapes depend on the world's size."""
+    if _size_marker.cache_info().currsize:
+        _size_marker().assign(tf.zeros(world().size))
+
+
+@functools.cache
+def _size_marker() -> Any:
+    """XLA keeps a compilation for each shape of a function's variables."""
+    with tf.init_scope(), tf.device(None):
+        zeros = tf.zeros(world().size)
+        return tf.Variable(zeros, shape=[None], trainable=False, name="shoal_size")
 
 
 def _place_in_session() -> tuple[int, int]:

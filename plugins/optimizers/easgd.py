@@ -17,11 +17,13 @@ class EASGD(shoal.Algorithm):
     def __init__(self, period: int = 10, beta: float = 0.9, wire: shoal.Wire = None) -> None:
         if period < 1:
             raise ValueError(f"period must be at least 1, not {period}")
-        size = shoal.mesh().data.size
-        limit = 2 * size / (size + 1)
-        if not 0 < beta < limit:
-            raise ValueError(f"beta={beta} is unstable: keep it between 0 and {limit:.3g}")
         self.period, self.beta, self.wire = period, beta, wire
+        self.check_workers(shoal.mesh().data.size)
+
+    def check_workers(self, workers: int) -> None:
+        limit = 2 * workers / (workers + 1)
+        if not 0 < self.beta < limit:
+            raise ValueError(f"beta={self.beta} is unstable: keep it between 0 and {limit:.3g}")
 
     def start(self) -> None:
         self.centre = self.worker.weights

@@ -1,7 +1,7 @@
 """Reads one worker's state out of its variables, and puts it back."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -9,7 +9,7 @@ import numpy as np
 from keras.src.backend.common import global_state
 from keras.src.random.seed_generator import global_seed_generator
 
-from shoal.checkpoint.state import Arrays, WorkerState
+from shoal.checkpoint.state import Arrays, WorkerState, under
 from shoal.checkpoint.transfer import together
 from shoal.errors import CheckpointError, ConfigError
 from shoal.sync import snapshots
@@ -62,8 +62,12 @@ def restore(target: Any, variables: Sequence[Any], arrays: Arrays, source: str) 
             synchronizer.policies.restore(synchronizer.awaiting_policies)
 
 
-def under(prefix: str, arrays: Mapping[str, Any]) -> Arrays:
-    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
+def require_keras_3(target: Any, taker: str, remedy: str) -> None:
+    if not isinstance(target, keras.Model | keras.Optimizer):
+        raise ConfigError(
+            f"{taker} takes a model or an optimizer of Keras 3, and not this "
+            f"{type(target).__name__}. {remedy}."
+        )
 
 
 def _check(target: Any, variables: Sequence[Any], arrays: Arrays, source: str) -> None:
@@ -90,11 +94,7 @@ def _check(target: Any, variables: Sequence[Any], arrays: Arrays, source: str) -
 
 def _algorithms(target: Any) -> str:
     synchronizers = synchronizers_of(target, "A checkpoint")
-    if not isinstance(target, keras.Model | keras.Optimizer):
-        raise ConfigError(
-            f"A checkpoint takes a model or an optimizer of Keras 3, and not this "
-            f"{type(target).__name__}. Save its state with shoal.algorithm_state."
-        )
+    require_keras_3(target, "A checkpoint", "Save its state with shoal.algorithm_state")
     return ", ".join(type(synchronizer.algorithm).__name__ for synchronizer in synchronizers)
 
 

@@ -17,6 +17,10 @@ class WorkerState(NamedTuple):
     merges: Mapping[str, Merge]  # by the arrays' names. Replicated ones are "mean".
 
 
+def under(prefix: str, arrays: Mapping[str, Array]) -> Arrays:
+    return {name.removeprefix(prefix): a for name, a in arrays.items() if name.startswith(prefix)}
+
+
 def merged(read: Callable[[int], Array], merge: Merge, before: int, rank: int, size: int) -> Array:
     """What a rank below both `before` and `size` holds, once the ranks from `size` up have left.
 

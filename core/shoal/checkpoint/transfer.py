@@ -20,6 +20,7 @@ from shoal.comm.group import world
 from shoal.comm.mesh import mesh
 from shoal.comm.objects import gather_objects
 from shoal.data.dataset import Array
+from shoal.environment import is_spare
 from shoal.errors import CheckpointError, ConfigError
 
 
@@ -43,7 +44,7 @@ def save(path: Path, state: WorkerState, notes: Mapping[str, Any]) -> None:
     contents = _collect(manifest.workers, held)
     with together():
         try:
-            if world().rank == 0:
+            if world().rank == 0 and not is_spare():
                 archive.write(path, manifest, contents)
         except CheckpointError:
             _drain(contents)  # the others are still sending

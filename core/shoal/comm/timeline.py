@@ -17,6 +17,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from shoal import environment
 from shoal.comm import mpi
 from shoal.comm.collectives import barrier, broadcast, receive, send
 from shoal.comm.emulation import emulated_network
@@ -71,6 +72,9 @@ def timeline(path: str | os.PathLike[str]) -> Iterator[None]:
     if _writer is not None:
         raise ConfigError("a timeline is already being recorded")
     group = world()
+    if environment.is_spare():  # it must not write over the workers' file
+        yield
+        return
     path, hosts = _begin(Path(path).absolute(), group), mpi.hosts_of(group.members)
     apart = hosts[group.rank] != hosts[0]
     with tempfile.TemporaryFile() if apart else path.open("ab", buffering=0) as file:
@@ -86,7 +90,7 @@ def timeline(path: str | os.PathLike[str]) -> Iterator[None]:
         finally:
             _writer = None
             error = group.handle.set_timeline(-1) or writer.error
-        readings = first, _compare_clocks(group, hosts)
+        readings = first, _compare_clocks(group, mpi.hosts_of(group.members))  # after any resize
         events = _on_the_first_clock(file, readings) if apart else b""
         errors, lengths = map(list, zip(*gather_objects([error, len(events)], group), strict=True))
         if events:
@@ -100,6 +104,18 @@ def timeline(path: str | os.PathLike[str]) -> Iterator[None]:
         errors += gather_objects(writer.error, group)  # and now the file is whole
     if any(errors):
         raise DataError(f"the timeline {path} is incomplete: {os.strerror(max(errors))}")
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Keep a block's communication off this rank's timeline."""
+    if writer := _writer:
+        writer.error = world().handle.set_timeline(-1) or writer.error
+    try:
+        yield
+    finally:
+        if writer:
+            world().handle.set_timeline(writer.file)
 
 
 @contextmanager

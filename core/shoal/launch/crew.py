@@ -34,6 +34,8 @@ def start_workers(
         environment.HOST_TIMEOUT: str(job.host_timeout),
         environment.RESTARTS: str(orders.restart),
     }
+    if job.initial:
+        fixed[environment.WORKERS] = str(job.initial)
     region = None
     if foreign := environment.is_foreign_rank():
         own: Sequence[int] = [environment.rank()]

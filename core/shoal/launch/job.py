@@ -36,6 +36,7 @@ class Job:
     log_folder: str | None = None  # gets each rank's unfiltered output
     stop_grace: float = GRACE  # seconds for the workers to end after a stop signal
     restarts: int = 0
+    initial: int | None = None  # the workers that an elastic loop starts with; by default all
     hosts: Sequence[Host] = ()  # filled in order; without any, this host
     interface: str | None = None  # that the hosts talk over
     # With the same command started on every host: which this is, and where the first listens.
@@ -58,6 +59,8 @@ class Job:
             raise ConfigError(f"The timeout is a positive number of seconds, not {self.timeout}.")
         if not 0 <= self.port < 65536:
             raise ConfigError(f"A port is a number below 65536, not {self.port}.")
+        if self.initial is not None and self.initial < 1:
+            raise ConfigError(f"The number of workers is 1 or more, not {self.initial}.")
         if self.restarts < 0:
             raise ConfigError(f"The number of restarts is 0 or more, not {self.restarts}.")
 

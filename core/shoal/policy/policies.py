@@ -118,6 +118,8 @@ class Policies:
         if step < self._next:
             return False
         resumed, self._has_begun = not self._has_begun, True
+        if shoal.is_spare():
+            return False
         self.step, self.workers = step, world().size
         if resumed and self.plan.workers:
             self.workers = min(self.plan.workers, shoal.max_workers())

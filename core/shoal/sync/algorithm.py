@@ -41,6 +41,9 @@ class Algorithm(ABC):
         """Take the worker. An algorithm made of others passes it on."""
         self.worker = worker
 
+    def check_workers(self, workers: int) -> None:  # noqa: B027
+        """Before a resize: raise ValueError if the options do not suit this many workers."""
+
     def start(self) -> None:  # noqa: B027
         """Runs on all workers together, when they have the same weights.
 
@@ -99,6 +102,10 @@ class Switch(Algorithm):
         super().attach(worker)
         self.before.attach(worker)
         self.after.attach(worker)
+
+    def check_workers(self, workers: int) -> None:
+        self.before.check_workers(workers)
+        self.after.check_workers(workers)
 
     def start(self) -> None:
         # A resumed run can start past the switch.

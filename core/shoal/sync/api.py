@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from shoal import plugins
 from shoal.autograph import unconverted
 from shoal.errors import ConfigError
+from shoal.sync import living
 from shoal.sync.algorithm import Algorithm
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def distribute(
         for worker in DrivenWorker.training(tools.distinct(model.weights)):
             if worker not in current:  # an earlier optimizer's, whose layers may be frozen now
                 worker.retire()
-    return target
+    return living.note(target)
 
 
 @unconverted
@@ -171,7 +172,7 @@ def measure(
     if gradients_every is not None:
         settings = NoiseSettings(gradients_every, smoothing, batch_size, extra_mean, report)
         synchronizers[0].measure_gradients(settings)
-    return Meter(synchronizers)
+    return living.note(Meter(synchronizers))
 
 
 def whole_weights(model: Any) -> list[Any]:

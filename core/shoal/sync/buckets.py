@@ -23,7 +23,7 @@ def plan(variables: Sequence[Variable], group: Group) -> list[range]:
     if setting not in ("0", "1"):
         raise ConfigError(f"{OVERLAP} is 0 or 1, not '{setting}'.")
     # On one host a transfer is work for the same cores, so there is nothing to hide.
-    if setting == "0" or len(group.cluster.leaders) == 1:
+    if setting == "0" or len(group.widest_cluster.leaders) == 1:
         return [range(len(variables))]
     sizes = [v.shape.num_elements() * v.dtype.base_dtype.size for v in variables]
     least = max(_LEAST_BYTES, sum(sizes) / _MOST_BUCKETS)

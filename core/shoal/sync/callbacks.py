@@ -42,6 +42,8 @@ def write_once(callbacks: list[Any]) -> list[Any]:
 
     places = list(map(place, callbacks))
     taken = {p for theirs in gather_objects(places)[: environment.rank()] for p in theirs if p}
+    if environment.is_spare():  # which warms up alone
+        taken = set(filter(None, places))
     return [callback for callback, p in zip(callbacks, places, strict=True) if p not in taken]
 
 

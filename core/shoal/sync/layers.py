@@ -17,7 +17,7 @@ from shoal.sync import batch
 
 def install() -> None:
     _patch_batch_normalization()
-    if environment.size() > 1:
+    if environment.placement().size > 1:
         _patch_seeds()
         if module := sys.modules.get("tf_keras.src.layers.normalization.batch_normalization"):
             module.BatchNormalizationBase._sync_calculate_mean_and_var = _tf_keras_moments
@@ -44,6 +44,7 @@ def _patch_seeds() -> None:
             return seed
         layout = mesh()
         place = (layout.trainers if getattr(generator, "shoal_split", False) else layout.data).rank
+        place = environment.rank() if environment.is_spare() else place  # as it will be
         offset = place * 0x9E3779B1 % 2**31
         return tf.bitwise.bitwise_xor(seed, tf.constant([offset, 0], seed.dtype))
 
@@ -67,7 +68,7 @@ def _patch_batch_normalization() -> None:
 
     def moments(layer: Any, inputs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         idle = batch.current().idle
-        if layer.synchronized and environment.size() > 1:
+        if layer.synchronized and environment.placement().size > 1:
             mean, variance, count = _global_moments(inputs, mask, layer._reduction_axes, idle)
         else:
             mean, variance = stock(layer, inputs, mask)

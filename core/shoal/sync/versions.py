@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from shoal import ops
 from shoal.comm.group import Group
+from shoal.comm.objects import gather_objects
 from shoal.comm.store import Store
 from shoal.ops import Tensor
 from shoal.sync import variables as tools
@@ -23,6 +24,15 @@ class Versions:
 
     def reset(self) -> list[Any]:
         return tools.assign([self.staleness], [tf.zeros(2, tf.float64)])
+
+    def reopen(self) -> None:
+        """A collective: give the group's present members rank 0's stores, with nothing in them."""
+        own = [[wire, store.lengths] for wire, store in self._stores.items()]
+        for wire, lengths in gather_objects(own, self._group)[0]:
+            if wire in self._stores:
+                self._stores[wire].open()
+            else:
+                self._stores[wire] = Store(self._group, lengths)
 
     def publish(self, weights: Sequence[Tensor], updates: Tensor, wire: Wire) -> Tensor:
         sent = _narrowed(weights, wire)

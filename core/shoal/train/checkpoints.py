@@ -3,6 +3,7 @@
 import dataclasses
 import shlex
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from tqdm import tqdm
 
 import shoal
 from shoal.checkpoint import capture, transfer
-from shoal.checkpoint.archive import bytes_of
-from shoal.checkpoint.state import Arrays, WorkerState
+from shoal.checkpoint.archive import Archive, bytes_of
+from shoal.checkpoint.state import Arrays, WorkerState, under
 from shoal.errors import CheckpointError
 from shoal.train import sharding, shards
 from shoal.train.config import Config
@@ -46,7 +47,7 @@ def capture_worker(learner: Learner) -> WorkerState:
 def restore_worker(learner: Learner, arrays: Arrays, source: str) -> None:
     """A collective. A joiner's `arrays` lack what it starts afresh."""
     capture.restore(learner.model, (), arrays, source)
-    learner.meter.restore(capture.under(_METER, arrays))
+    learner.meter.restore(under(_METER, arrays))
     learner.totals.assign(arrays.get(_TOTALS, np.zeros(learner.totals.shape)))
 
 
@@ -64,15 +65,31 @@ class Checkpoints:
         settings, waited = self.config.checkpoint, time.monotonic() - self._saved_at
         return settings.enabled and settings.minutes is not None and waited > 60 * settings.minutes
 
-    def save(self, progress: Progress, stopping: bool) -> None:
-        notes = {
+    def describe(self, progress: Progress) -> dict[str, Any]:
+        return {
             "step": progress.step,
             "epoch": progress.position.epoch,
             "cursors": progress.position.cursors,
             "row": progress.row,
-            "data": self._data,
-            "settings": self.config.model_dump(mode="json"),
         }
+
+    def progress_of(self, notes: Mapping[str, Any]) -> Progress:
+        position = shards.Position(self._owners, self.config.seed, notes["epoch"], notes["cursors"])
+        return Progress(position, notes["step"], notes["row"])
+
+    def workers(self) -> int:
+        """A collective: the size to start with, the checkpoint's unless `workers` is new."""
+        size = self.config.workers
+        with transfer.together():
+            if shoal.rank() == 0 and self.folder.checkpoint.exists():
+                with Archive(self.folder.checkpoint) as file:
+                    if file.manifest.notes.get("settings", {}).get("workers") == size:
+                        size = len(file.manifest.workers)
+        return int(shoal.broadcast(np.array(size)))
+
+    def save(self, progress: Progress, stopping: bool) -> None:
+        settings = self.config.model_dump(mode="json")
+        notes = self.describe(progress) | {"data": self._data, "settings": settings}
         with shoal.span("checkpoint"):
             if shoal.rank() == 0:
                 self.folder.secure_metrics()
@@ -80,31 +97,31 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         if stopping:
             place = shlex.quote(short_path(self.folder.path))
-            _say(f"Saved step {progress.step}. To continue: shoal train resume={place}")
+            say(f"Saved step {progress.step}. To continue: shoal train resume={place}")
             shoal.barrier()  # a launcher may end all workers as soon as one has exited
 
     def restore(self) -> Progress:
-        loaded = transfer.load(self.folder.checkpoint)
+        loaded = None if shoal.is_spare() else transfer.load(self.folder.checkpoint)
         if loaded is None:
             if self.config.resume is not None:
-                _say("The run has no checkpoint yet, so it starts again from the beginning.")
+                say("The run has no checkpoint yet, so it starts again from the beginning.")
             return Progress(shards.Position(self._owners, self.config.seed))
         notes, source = loaded.notes, f"The checkpoint {self.folder.checkpoint}"
         with transfer.together():
             if not {"step", "epoch", "cursors", "row", "data", "settings"} <= notes.keys():
                 raise CheckpointError(f"{source} was not written by shoal train.")
             check_same_run(notes["settings"], self.config, source)
-        position = shards.Position(self._owners, self.config.seed, notes["epoch"], notes["cursors"])
+        progress = self.progress_of(notes)
         with transfer.together():  # each host has its own copy of the data
-            if notes["data"] != self._data or position.cursors != notes["cursors"]:
+            if notes["data"] != self._data or progress.position.cursors != notes["cursors"]:
                 raise CheckpointError(
                     f"{source} is of other training data: {notes['data']}, where rank "
                     f"{shoal.rank()} has {self._data}. Put the data back, or start a new run."
                 )
         restore_worker(self.learner, loaded.arrays, source)
         if loaded.workers != shoal.size():
-            _say(f"The checkpoint's workers go from {loaded.workers} to {shoal.size()}.")
-        return Progress(position, notes["step"], notes["row"])
+            say(f"The checkpoint's workers go from {loaded.workers} to {shoal.size()}.")
+        return progress
 
     def rewind_folder(self, progress: Progress, finished: bool) -> None:
         """Make the folder say what it did at this step, with today's settings."""
@@ -124,6 +141,6 @@ class Checkpoints:
         return f"{length:,} examples with the digest {digest.hexdigest()}"
 
 
-def _say(text: str) -> None:
+def say(text: str) -> None:
     if shoal.rank() == 0:
         tqdm.write(text)

@@ -155,6 +155,7 @@ class Config(_Section):
     policy: Policies = Policies(name="none")
     schedule: Schedule = Schedule()
     workers: PositiveInt
+    max_workers: PositiveInt | None = None
     mesh: Mesh = Mesh()
     hosts: str | list[str] | None = None
     hostfile: str | None = None
@@ -201,10 +202,29 @@ class Config(_Section):
         return self
 
     @pydantic.model_validator(mode="after")
+    def _can_resize(self) -> Self:
+        if self.processes < self.workers:
+            raise ValueError(
+                f"max_workers={self.max_workers} is below workers={self.workers}: raise it, or "
+                "lower workers"
+            )
+        if self.processes > self.workers and self.mesh.model > 1:
+            raise ValueError(
+                f"mesh.model={self.mesh.model} cannot resize: leave out max_workers, and resume "
+                "the run on other workers"
+            )
+        return self
+
+    @pydantic.model_validator(mode="after")
     def _count_shards(self) -> Self:
         if self.sharding.alpha is not None or self.sharding.size_ratio > 1:
             self.sharding.shards = self.sharding.shards or self.replicas
         return self
+
+    @property
+    def processes(self) -> int:
+        """The workers and the spares."""
+        return self.max_workers or self.workers
 
     @property
     def replicas(self) -> int:

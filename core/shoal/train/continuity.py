@@ -14,6 +14,7 @@ CHANGEABLE = (
     "hostfile",
     "hosts",
     "interface",
+    "max_workers",
     "measure",
     "network",
     "policy",

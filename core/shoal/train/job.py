@@ -40,7 +40,7 @@ def _run(settings: dict[str, Any], path: Path) -> None:
     listed = hosts.listed(config.hosts, config.hostfile)
     job = Job(
         command,
-        config.workers,
+        config.processes,
         timeout=following.timeout(config.timeout),
         label_output=False,
         log_folder=str(folder.logs),

@@ -87,6 +87,10 @@ class Learner:
         if rate != self._rate:
             self.model.optimizer.learning_rate = self._rate = rate
 
+    def forget_rate(self) -> None:
+        """The optimizer's may have been replaced, so the next update sets it."""
+        self._rate = None
+
     def train(self, inputs: Array, labels: Array) -> None:
         if len(labels):
             self._train(*self._tensors(inputs, labels))

@@ -18,15 +18,18 @@ from shoal.train.learner import Learner
 from shoal.train.meetings import Meetings
 from shoal.train.predicting import predict
 from shoal.train.reporting import Reporter, reporting
+from shoal.train.workforce import Workforce
 
 
 def run(config: Config, folder: RunFolder, algorithm: shoal.Algorithm, dataset: Dataset) -> None:
     learner = Learner(config, algorithm, dataset)
-    loop = Loop(config, learner, Checkpoints(config, folder, learner))
-    with reporting(config, folder, loop.last_step, loop.progress.step) as reporter:
-        with (
+    with contextlib.ExitStack() as stack:
+        with (  # entered while the spares are still workers
             shoal.timeline(folder.timeline) if config.measure.timeline else contextlib.nullcontext()
         ):
+            loop = Loop(config, learner, Checkpoints(config, folder, learner))
+            steps = loop.last_step, loop.progress.step
+            reporter = stack.enter_context(reporting(config, folder, *steps))
             signal = loop.train(reporter)
         if signal:
             raise SystemExit(128 + signal)
@@ -51,7 +54,7 @@ class Batching:
         return self.global_batch_size * self.accumulate
 
 
-# Every rank calls it between updates, and it may resize the world. All must return the same.
+# Every rank calls it between updates, and all must return the same.
 Hook = Callable[[Progress, Batching], Batching]
 
 
@@ -63,7 +66,8 @@ class Loop:
     ) -> None:
         self.config, self.learner, self.checkpoints = config, learner, checkpoints
         self.hooks = hooks
-        self.batching = Batching(config.global_batch_size, config.train.accumulate)
+        self.workforce = Workforce(config, learner, checkpoints)
+        self.batching = Batching(learner.policies.global_batch_size, config.train.accumulate)
         self.progress = checkpoints.restore()
         self._reading: object = None
         self._batches: Iterator[tuple[Array, Array]] = iter(())
@@ -89,13 +93,20 @@ class Loop:
 
     def train(self, reporter: Reporter) -> int:
         """Train to the end and return 0, or save and return the signal that stops the job."""
-        progress, meter, enabled = self.progress, self.learner.meter, self.config.checkpoint.enabled
-        meetings, policies = Meetings(progress.step), self.learner.policies
+        with self.workforce.roster.in_charge():
+            signal = self._train(reporter)
+        if not signal:
+            self.workforce.roster.close()
+        return signal
+
+    def _train(self, reporter: Reporter) -> int:
+        meter, enabled = self.learner.meter, self.config.checkpoint.enabled
+        meetings = Meetings(self.progress.step)
         with meetings.deferring_signals() if enabled else contextlib.nullcontext():
             self._start_measuring()
-            while progress.step < self.last_step:
-                if policies.look(progress.step):
-                    self.batching = Batching(policies.global_batch_size, policies.accumulate)
+            while self.progress.step < self.last_step:
+                self._adapt(meetings)
+                progress = self.progress
                 self._update()
                 reporter.advance()
                 evaluate, save = self._is_evaluated(), self._is_saved()
@@ -136,6 +147,27 @@ class Loop:
         else:
             meter.skip()
 
+    def _adapt(self, meetings: Meetings) -> None:
+        """Let the policies look, and make the resize that they or a hook have asked for."""
+        policies = self.learner.policies
+        changed = policies.look(self.progress.step)
+        if shoal.is_spare():
+            self._warm_up()
+        if self.workforce.roster.is_due:
+            self.progress, changed = self.workforce.settle(self.progress), True
+            policies.look(self.progress.step)  # at which a joiner's take up their state
+            meetings.restart(self.progress.step)
+            self._reading = None
+        if changed:
+            self.batching = Batching(policies.global_batch_size, policies.accumulate)
+
+    def _warm_up(self) -> None:
+        """Run the step once, with this spare's part of a batch when all have joined."""
+        size = shoal.max_workers()
+        layout = self.learner.policies.batch_size_for(size), shoal.rank(), size
+        indices = next(self.progress.position.batches(*layout))
+        self.learner.train(*next(sharding.read(self.learner.dataset, "train", iter([indices]))))
+
     def _update(self) -> None:
         progress, learner, batching = self.progress, self.learner, self.batching
         if network := shoal.emulated_network():
@@ -174,6 +206,7 @@ class Loop:
                 "step": progress.step,
                 "epoch": progress.position.epochs,
                 "samples": progress.position.samples,
+                "workers": shoal.size(),
                 **learner.meter.read(),
                 **learner.training_metrics(),
                 **(learner.evaluate() if evaluate else {}),

@@ -26,11 +26,15 @@ class Meetings:
     """
 
     def __init__(self, step: int) -> None:
+        self._pace = 0.0  # seconds for each update since the last meeting
+        self._signal = 0
+        self.restart(step)
+
+    def restart(self, step: int) -> None:
+        """Meet after the next update, as workers must that have not met before."""
         self.next = step + 1
         self._step, self._time = step, time.monotonic()
         self._stride = 1
-        self._pace = 0.0  # seconds for each update since the last meeting
-        self._signal = 0
 
     @contextmanager
     def deferring_signals(self) -> Iterator[None]:

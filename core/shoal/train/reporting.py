@@ -76,7 +76,7 @@ def reporting(config: Config, folder: RunFolder, steps: int, start: int = 0) -> 
             events = stack.enter_context(closing(EventLog(folder.tensorboard, start)))
         print(
             f"Training {config.model.name} on {config.dataset.name} with {config.optimizer.name}: "
-            f"{config.workers} worker{'s' * (config.workers > 1)}, topology {config.topology.name}"
+            f"{shoal.size()} worker{'s' * (shoal.size() > 1)}, topology {config.topology.name}"
         )
         # disable=None shows the bar only on a terminal.
         bar = tqdm(

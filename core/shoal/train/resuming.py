@@ -40,7 +40,7 @@ def expand(arguments: Sequence[str]) -> list[str]:
         if any(f"train.{key}" in given for key in pair):
             stored["train"] |= dict.fromkeys(pair)
     if environment.is_foreign_rank() or given.keys() & {"hosts", "hostfile"}:  # placed anew
-        for key in ("hosts", "hostfile", "workers"):
+        for key in ("hosts", "hostfile", *([] if stored.get("max_workers") else ["workers"])):
             stored.pop(key, None)
     choices = [] if "inner" in given else ["~inner"]
     for group in (key for key, section in list(stored.items()) if isinstance(section, Mapping)):

@@ -57,7 +57,8 @@ def _agree_on_run() -> tuple[RunFolder, Config]:
             f"Rank 0 runs on {os.uname().nodename}, which does not see {folder.path}. Start the "
             "job on one of its hosts, or choose a hydra.run.dir that they share."
         )
-    config.workers = shoal.size()  # a restart may have fewer
+    config.workers = min(config.workers, shoal.size())  # a restart may have fewer
+    config.max_workers = config.max_workers and shoal.size()
     return folder, config
 
 

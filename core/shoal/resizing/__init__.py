@@ -1,0 +1,1 @@
+"""Changing the number of workers between steps. Nothing here imports TensorFlow by itself."""
