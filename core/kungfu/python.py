@@ -3,11 +3,16 @@
 import numpy as np
 
 import shoal
+from kungfu import interference
 
 current_rank = shoal.rank
 current_cluster_size = shoal.size
 current_local_rank = shoal.local_rank
 current_local_size = shoal.local_size
+calc_stats = interference.calc_stats
+check_interference = interference.check_interference
+log_stats = interference.log_stats
+print_strategy_stats = interference.print_strategy_stats
 
 
 def run_barrier() -> None:

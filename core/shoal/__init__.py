@@ -20,6 +20,7 @@ from shoal.comm.collectives import (
 from shoal.comm.emulation import emulate, emulated_network
 from shoal.comm.group import Group, set_topology, world
 from shoal.comm.kernels import blend, cast, dot, squared_norm
+from shoal.comm.links import measure_links, spanning_tree
 from shoal.comm.mesh import Mesh, mesh
 from shoal.comm.timeline import span, timeline
 from shoal.comm.topology import Add, Cluster, Copy, Graphs, Rounds, Topology
@@ -120,6 +121,7 @@ __all__ = [
     "local_size",
     "max_workers",
     "measure",
+    "measure_links",
     "mesh",
     "mix",
     "rank",
@@ -134,6 +136,7 @@ __all__ = [
     "set_tree",
     "size",
     "span",
+    "spanning_tree",
     "squared_norm",
     "start_all_reduce",
     "timeline",

@@ -36,6 +36,12 @@ def test_an_algorithm_conforms_with_16_bits_on_the_wire(workers, name, wire):
     assert_passes(workers(3), "optimizer", name, chosen)
 
 
+@pytest.mark.parametrize("name", sorted(set(plugins.names("policy")) - {"none"}))
+def test_a_policy_conforms(workers, name):
+    chosen = options("policy", name, {"schedule": "3:10,5:30,1:5", "every": 4, "largest": 48})
+    assert_passes(workers(3), "policy", name, chosen)
+
+
 @pytest.mark.parametrize("name", plugins.names("topology"))
 def test_a_topology_conforms(workers, name):
     assert "for 1 to 64 ranks" in assert_passes(workers(3), "topology", name)["proof"].detail

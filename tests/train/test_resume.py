@@ -43,6 +43,18 @@ MODEL = """
             middle = [layers.Dense(12), layers.BatchNormalization(), layers.Dropout(0.3)]
             return Sequential([Input(input_shape), *middle, layers.Dense(classes)])
 """
+POLICY = """
+    import shoal
+    class Restless(shoal.Policy):
+        every = 2
+        def start(self):
+            self.training.allow_accumulation()
+        def look(self):
+            looks = self.state["looks"] = self.state.get("looks", 0) + 1
+            self.training.set_accumulate(1 + looks % 2)
+            self.training.reroute("ring" if looks % 3 else None)
+"""
+GROWING = " ".join(f"policy.noise_scale_batch.{o}" for o in ("every=4", "ratio=99", "largest=24"))
 SMALL = ["dataset=points", "model=forgetful", "train.batch_size=5", "train.log_every=4"]
 SCHEDULE = ["schedule.scale=linear", "schedule.warmup=4", "schedule.decay=cosine"]
 
@@ -53,6 +65,7 @@ def own_plugins(tmp_path_factory, monkeypatch):
     if not root.exists():
         write(root / "datasets/points.py", DATASET)
         write(root / "models/forgetful.py", MODEL)
+        write(root / "policies/restless.py", POLICY)
     monkeypatch.setenv("SHOAL_PLUGIN_PATH", str(root))
 
 
@@ -154,6 +167,7 @@ def slow(*values):
     ("overrides", "kills"),
     [
         ("workers=3 optimizer=top_k sharding.alpha=0.5 train.accumulate=2", [5]),
+        (f"policy=[restless,noise_scale_batch] {GROWING}", [3, 7]),
         slow("workers=3 train.precision=float16 train.accumulate=2", [1, 3, 5, 7]),
         slow("train.jit_compile=true optimizer=sma", [3, 13]),
         slow("optimizer=adaptive_sgd optimizer.change_step=6", [3, 6, 13]),

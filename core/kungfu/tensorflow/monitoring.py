@@ -18,8 +18,7 @@ import shoal
 def counter(init: int | None = None, incr: int | None = None, debug: bool = False) -> Any:
     """`init` in its first run, and `incr` more in each later one."""
     first, stride = init or 0, 1 if incr is None else incr
-    runs = _carry(("counter", first, stride), (), lambda runs: runs + 1)
-    count = tf.cast(first + (runs - 1) * stride, tf.int32)
+    count = tf.cast(first + earlier_runs(("counter", first, stride)) * stride, tf.int32)
     with tf.control_dependencies([tf.print("counter:", count)] if debug else []):
         return tf.identity(count)
 
@@ -44,13 +43,6 @@ def global_noise_scale(
     return tf.cast(smooth[0] / smooth[1], tf.float32)
 
 
-def monitored_all_reduce(t: Any, tree: None = None, op: str = "sum") -> Any:
-    """`all_reduce`, because Shoal measures every collective."""
-    if tree is not None:
-        raise shoal.ConfigError("monitored_all_reduce takes no tree: call set_tree before it")
-    return shoal.all_reduce(tf.convert_to_tensor(t), op)
-
-
 def egress_rates() -> Any:
     """The bytes a second that this worker has sent to each rank, since it last asked."""
     return tf.ensure_shape(tf.numpy_function(_egress.rates, [], tf.float32), [shoal.size()])
@@ -68,6 +60,10 @@ class _Egress:
 
 
 _egress = _Egress()
+
+
+def earlier_runs(key: Hashable) -> Any:
+    return _carry(key, (), lambda runs: runs + 1) - 1
 
 
 def _smooth(name: str, values: list[Any], alpha: float) -> Any:

@@ -12,16 +12,25 @@ from kungfu.tensorflow.monitoring import (
     egress_rates,
     exponential_moving_average,
     global_noise_scale,
-    monitored_all_reduce,
 )
 from kungfu.tensorflow.nccl import use_nccl
-from shoal.comm import trees
+from kungfu.tensorflow.topology import (
+    calc_stats,
+    get_neighbour_mask,
+    get_peer_latencies,
+    global_minimum_spanning_tree,
+    monitored_all_reduce,
+    round_robin,
+    set_tree,
+    step_based_schedule,
+)
 
 __all__ = [
     "all_gather",
     "all_reduce",
     "barrier",
     "broadcast",
+    "calc_stats",
     "cluster_size",
     "consensus",
     "counter",
@@ -32,6 +41,9 @@ __all__ = [
     "egress_rates",
     "exponential_moving_average",
     "fuse",
+    "get_neighbour_mask",
+    "get_peer_latencies",
+    "global_minimum_spanning_tree",
     "global_noise_scale",
     "group_all_reduce",
     "group_hierarchical_nccl_all_reduce",
@@ -39,8 +51,10 @@ __all__ = [
     "monitored_all_reduce",
     "peer_info",
     "rank",
+    "round_robin",
     "run_barrier",
     "set_tree",
+    "step_based_schedule",
 ]
 
 barrier = shoal.barrier
@@ -74,18 +88,6 @@ def consensus(t: Any) -> Any:
     """Whether `t` is equal on all workers."""
     everyone = all_gather(t)
     return tf.reduce_all(tf.equal(everyone, everyone[0]))
-
-
-def set_tree(tree: Any) -> Any:
-    """`tree[i]` is the parent of rank `i`, and the root is its own. The result is true."""
-    if tf.executing_eagerly():
-        trees.set_tree(tree)
-        return tf.constant(True)
-    # The barriers give the call into Python a place in the order of the graph's collectives.
-    with tf.control_dependencies([barrier()]):
-        switched = tf.numpy_function(trees.set_tree, [tree], [])
-    with tf.control_dependencies([switched]), tf.control_dependencies([barrier()]):
-        return tf.constant(True)
 
 
 def rank() -> Any:

@@ -1,7 +1,8 @@
 """KungFu's optimizers. Each returns the optimizer that it was given, distributed.
 
 `name`, `use_locking`, `with_keras` and the options on fusing have nothing left to choose: the kind
-of optimizer is detected, and a model always travels as one operation.
+of optimizer is detected, and a model always travels as one operation. Nor has `monitor`:
+every collective is counted.
 """
 
 from collections.abc import Callable
@@ -21,8 +22,6 @@ def SynchronousSGDOptimizer(
     use_locking: bool = False,
     with_keras: bool = False,
 ) -> Any:
-    if monitor:
-        raise shoal.ConfigError("Shoal does not have KungFu's monitor=True: leave it out.")
     if nccl or hierarchical_nccl:
         use_nccl()
     return shoal.distribute(optimizer, "sync_sgd")

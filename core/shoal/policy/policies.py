@@ -20,6 +20,7 @@ from shoal.comm.mesh import mesh
 from shoal.comm.objects import gather_objects
 from shoal.comm.timeline import span
 from shoal.errors import ConfigError, PluginError
+from shoal.policy.clock import Clock
 from shoal.policy.plan import Plan
 from shoal.policy.policy import Policy
 from shoal.policy.training import Training, as_json
@@ -80,6 +81,7 @@ class Policies:
         self._first_plan = dataclasses.replace(self.plan)
         self._accumulate = accumulate  # that is in force
         self._has_begun = False
+        self.clock = Clock()
         self._due: list[int | None] = [0] * len(policies)
         self._next: float = 0 if policies else math.inf
         for policy, name in zip(policies, self._names, strict=True):
@@ -120,28 +122,45 @@ class Policies:
         resumed, self._has_begun = not self._has_begun, True
         if shoal.is_spare():
             return False
-        self.step, self.workers = step, world().size
+        self.step, self.workers = step, self.present_workers()
         if resumed and self.plan.workers:
-            self.workers = min(self.plan.workers, shoal.max_workers())
-        with span("policies"):
+            self.workers = min(self.plan.workers, self.max_workers)
+        with span("policies"), self.clock.paused():
             self._enact()  # what was restored
             looking = [i for i, due in enumerate(self._due) if due is not None and due <= step]
             for i in looking:
                 policy = self._policies[i]
                 policy.look()
-                self._due[i] = policy.next_look(step)
+                self._due[i] = as_json(policy.next_look(step), self._names[i])
                 policy.state = as_json(policy.state, self._names[i])
             self._next = min((due for due in self._due if due is not None), default=math.inf)
             if looking:
                 self._require_agreement()
                 self._enact()
-            if self.workers != world().size:
-                shoal.resize(self.workers)
+            self.resize()
         return True
+
+    @property
+    def max_workers(self) -> int:
+        return shoal.max_workers()
+
+    def present_workers(self) -> int:
+        return world().size
+
+    def resize(self) -> None:
+        if self.workers != world().size:
+            shoal.resize(self.workers)
+
+    def noise_totals(self) -> Any:
+        """The variable with the smoothed parts of the noise scale, if there is one."""
+        replicas = self.synchronizers[0].replicas if self.synchronizers else []
+        return replicas[0].worker.noise.totals if replicas and replicas[0].worker.noise else None
 
     def state(self) -> dict[str, Any]:
         """JSON values that are the same on all ranks. Checkpoints of the target include them."""
+        noise = self.noise_totals()
         return {
+            "noise": None if noise is None else noise.numpy().tolist(),
             "names": self._names,
             "states": [policy.state for policy in self._policies],
             "due": list(self._due),
@@ -153,6 +172,9 @@ class Policies:
     def restore(self, state: Mapping[str, Any]) -> None:
         """Continue from `state` at the next `look`. Other policies than its own start afresh."""
         state = as_json(state, "+".join(self._names))
+        self.clock.forget()
+        if state["noise"] and (noise := self.noise_totals()) is not None:
+            noise.assign(state["noise"])
         self.actions.clear()
         self.actions.extend(Action(*action) for action in state["actions"])
         if state["names"] != self._names:
@@ -175,11 +197,10 @@ class Policies:
 
     def _require_agreement(self) -> None:
         """Ranks that differ in the batch size would otherwise train on, and be wrong."""
-        state = self.state()
-        decided = {f"the next {key}": value for key, value in state["plan"].items()}
+        decided = {f"the next {key}": value for key, value in vars(self.plan).items()}
         for place, name in enumerate(self._names):
-            decided[f"the state of {name} (policy {place + 1})"] = state["states"][place]
-            decided[f"the next look of {name} (policy {place + 1})"] = state["due"][place]
+            decided[f"the state of {name} (policy {place + 1})"] = self._policies[place].state
+            decided[f"the next look of {name} (policy {place + 1})"] = self._due[place]
         digest = xxhash.xxh3_64_intdigest(json.dumps(decided, sort_keys=True).encode()) >> 1
         highest, lowest = all_reduce(np.array([digest, -digest]), "max")
         if highest == -lowest:

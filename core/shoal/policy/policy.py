@@ -4,6 +4,8 @@ import functools
 from abc import ABC
 from typing import TYPE_CHECKING, Any
 
+from shoal.errors import ConfigError
+
 if TYPE_CHECKING:
     from shoal.policy.training import Training
 
@@ -30,4 +32,6 @@ class Policy(ABC):
 
     def next_look(self, step: int) -> int | None:
         """After a look at `step`, the step of the next, or None if there is no other."""
+        if self.every is not None and self.every < 1:
+            raise ConfigError(f"A policy looks every 1 or more updates, not every {self.every}.")
         return None if self.every is None else (step // self.every + 1) * self.every

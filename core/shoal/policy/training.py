@@ -2,13 +2,23 @@
 
 import json
 import numbers
+import time
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from shoal.comm.collectives import all_reduce
+from shoal.comm.group import world
+from shoal.comm.mesh import mesh
 from shoal.comm.topology import Topology
 from shoal.errors import ConfigError
+from shoal.policy.clock import Timings
+from shoal.sync.api import measure
 
 if TYPE_CHECKING:
     from shoal.policy.policies import Policies
+
+_TRIALS = 3  # of which the fastest counts
 
 
 class Training:
@@ -32,6 +42,10 @@ class Training:
         return self._policies.workers
 
     @property
+    def max_workers(self) -> int:
+        return self._policies.max_workers
+
+    @property
     def accumulate(self) -> int:
         """The batches in an update."""
         return self._policies.accumulate
@@ -46,6 +60,45 @@ class Training:
         """The topology in use, apart from any `reroute`."""
         return self._policies.plan.unrouted_topology()
 
+    def timings(self) -> Timings | None:
+        """A collective: each rank's mean update since this policy last asked, if it has.
+
+        It is None after a resume or a resize too. The policies' own time is left out.
+        """
+        return self._policies.clock.lap(self, self.step)
+
+    def measure_gradients(self) -> None:
+        """In `start`: have the step measure the noise scale, unless it already does."""
+        if not self._policies.synchronizers:
+            raise ConfigError(f"policy {self._name} needs gradients: give shoal.adapt a target.")
+        if self._policies.synchronizers[0].noise is None:
+            policies, plan = self._policies, self._policies.plan
+            each = plan.batch_size or policies.global_batch_size / mesh().data.size
+            measure(self.target, batch_size=each)
+
+    def noise_scale(self) -> float | None:
+        """The smoothed gradient noise scale, in examples, or None while it is undefined."""
+        totals = self._policies.noise_totals()
+        noise, signal = (0, 0) if totals is None else totals.numpy()[:2].tolist()
+        return noise / signal if signal > 0 else None
+
+    def time_route(self, nbytes: int, name: str | None = None, /, **options: Any) -> float:
+        """A collective: the seconds of an all-reduce by a named topology, or the present one."""
+        usual, data = world().topology, np.zeros(-(-nbytes // 4), np.float32)
+        if name is not None:
+            world().set_topology(name, **options)
+        try:
+            seconds = []
+            for _ in range(_TRIALS):
+                all_reduce(data[:1])
+                start = time.perf_counter()
+                all_reduce(data, out=data)
+                seconds.append(time.perf_counter() - start)
+        finally:
+            if name is not None:
+                world().set_topology(usual)
+        return float(all_reduce(np.array(seconds), "mean").min())
+
     def log(self, text: str) -> None:
         """Print this on rank 0, and keep it with the run's actions."""
         self._policies.record(self._name, text)
@@ -56,8 +109,7 @@ class Training:
             self._policies.plan.global_batch_size = examples
 
     def allow_accumulation(self) -> None:
-        """In `start`: trace the step so that `set_accumulate` can work. That costs one pass over
-        the gradients in each step."""
+        """In `start`: trace the step so that `set_accumulate` can work."""
         for synchronizer in self._policies.synchronizers:
             synchronizer.allow_accumulation()
 

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from shoal import environment
-from shoal.comm.collectives import all_gather
+from shoal.comm.collectives import all_gather, broadcast
 from shoal.comm.mesh import mesh
 from shoal.errors import CollectiveError, ConfigError
 from shoal.sync import callbacks, loss_scaling, metrics, model_axis, splits
@@ -60,6 +60,7 @@ class DistributedModel:
         self.steps = Steps(model, self._resume)
         self.pacer = Pacer(model, self.steps)
         self._consensus: Consensus | None = None
+        self.policies: Any = None  # what shoal.adapt returned
         self._trained = False
         self._assigned = False  # the user has set this rank's weights since its last step
         vars(model)["_shoal"] = self
@@ -183,7 +184,7 @@ class DistributedModel:
     def _check_training(self) -> None:
         if _alone.get():
             raise ConfigError("A distributed model cannot train inside shoal.alone().")
-        self.synchronizers()
+        self.policies = self.synchronizers()[0].policies
 
     def _resume(self) -> None:
         self._trained, self._assigned = True, False
@@ -191,6 +192,10 @@ class DistributedModel:
             self._consensus.adopt_changes()
             self._consensus.restore()
             self._consensus = None
+        if self.policies is not None:
+            updates = int(self.policies.synchronizers[0].adapter.updates())
+            # Before the first step, ranks may have loaded different counts.
+            self.policies.look(updates if self.steps.started else int(broadcast(updates)))
 
     def _with_merged_logs(self, call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
         as_dict, call.arguments["return_dict"] = call.arguments.get("return_dict", False), True

@@ -101,7 +101,8 @@ class Loop:
 
     def _train(self, reporter: Reporter) -> int:
         meter, enabled = self.learner.meter, self.config.checkpoint.enabled
-        meetings = Meetings(self.progress.step)
+        meetings, policies = Meetings(self.progress.step), self.learner.policies
+        policies.say = reporter.say
         with meetings.deferring_signals() if enabled else contextlib.nullcontext():
             self._start_measuring()
             while self.progress.step < self.last_step:
@@ -113,7 +114,7 @@ class Loop:
                 log = evaluate or progress.step % self.config.train.log_every == 0
                 if log or save or (enabled and progress.step >= meetings.next):
                     meetings.arrive(progress.step)
-                    with meter.paused():
+                    with meter.paused(), policies.clock.paused():
                         if log:
                             self._log(reporter, evaluate)
                         else:
@@ -135,6 +136,8 @@ class Loop:
         steps, epochs = row.pop("step"), row.pop("epoch")
         speed = {"samples_per_second": row["samples"] / row["seconds"]}
         summary = {"steps": steps, "epochs": epochs, "workers": shoal.size(), **speed, **row}
+        if actions := self.learner.policies.actions:
+            summary["actions"] = list(map(str, actions))
         sizes = self.progress.position.sizes.tolist()
         return summary | ({"shard_sizes": sizes} if len(sizes) > 1 else {})
 
@@ -209,10 +212,19 @@ class Loop:
                 "workers": shoal.size(),
                 **learner.meter.read(),
                 **learner.training_metrics(),
+                **self._adaptation(),
                 **(learner.evaluate() if evaluate else {}),
                 **({"emulated": str(emulated)} if emulated else {}),
             }
             reporter.log(progress.row)
+
+    def _adaptation(self) -> dict[str, Any]:
+        """What policies may change, and what they have done since the last row."""
+        if not self.config.policy.choices:
+            return {}
+        since = self.progress.row.get("step", 0)
+        actions = "; ".join(str(a) for a in self.learner.policies.actions if a.step >= since)
+        return dataclasses.asdict(self.batching) | ({"actions": actions} if actions else {})
 
     def _call_hooks(self) -> None:
         most = self.config.train.accumulate

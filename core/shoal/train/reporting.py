@@ -23,6 +23,9 @@ class Reporter:
     def log(self, row: Row) -> None:
         """Metrics have been measured."""
 
+    def say(self, action: object) -> None:
+        """A policy has acted."""
+
     def finish(self, summary: Row) -> None:
         """The model has been saved."""
 
@@ -33,6 +36,9 @@ class _RootReporter(Reporter):
 
     def advance(self) -> None:
         self.bar.update()
+
+    def say(self, action: object) -> None:
+        self.bar.write(str(action))
 
     def log(self, row: Row) -> None:
         self.folder.append_metrics(row)
