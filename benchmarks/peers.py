@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from shoal.data.download import cache_folder
+from shoal.data.cache import cache_folder
 
 # Each one's wheel, and the options that bind a rank to a core and keep it off the network.
 MPIS = {

@@ -131,7 +131,8 @@ class Conditions(_Section):
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
-        for link in [self, *self.links]:
+        links: list[Conditions | Link] = [self, *self.links]
+        for link in links:
             latency, jitter = link.latency or self.latency, link.jitter
             if jitter and seconds(jitter) > seconds(latency):
                 raise ValueError(f"A jitter of {jitter} is more than the latency, {latency}")
@@ -203,8 +204,9 @@ def explain(error: Any) -> ConfigError:
     place = [str(part) for part in error["loc"] if unknown or part in known or type(part) is int]
     key = ".".join(["network", *place])
     if unknown:
-        section = {"links": Link, "slow": Slow}.get(place[0], Conditions)
-        return ConfigError(f"There is no setting {key}. {suggest(place[-1], section.model_fields)}")
+        sections = {"links": Link.model_fields, "slow": Slow.model_fields}
+        fields = sections.get(place[0], Conditions.model_fields)
+        return ConfigError(f"There is no setting {key}. {suggest(place[-1], fields)}")
     if error["type"] == "missing":
         return ConfigError(f"The setting {key} needs a value.")
     reason = error["msg"].removeprefix("Value error, ")

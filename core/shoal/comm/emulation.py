@@ -135,7 +135,7 @@ def start(conditions: "Conditions", group: Group, seed: int = 0) -> Network | No
     group.handle.all_reduce([], None, "sum", 1.0)  # the path dies with rank 0
     group.set_hosts(Cluster(network.hosts))
     _current = network if description else None
-    group.handle.emulate(_current and _current.handle)
+    group.handle.emulate(network.handle if description else None)
     if description and group.rank == 0:
         print(f"shoal: emulated network: {description}", file=sys.stderr, flush=True)
     return _current

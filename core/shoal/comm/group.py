@@ -83,6 +83,8 @@ class Group:
     The counts of bytes, messages and seconds cover all the groups of this process.
     """
 
+    topology: Topology
+
     def __init__(
         self, handle: native.Group, topology: Topology, processes: Cluster | None = None
     ) -> None:

@@ -81,7 +81,7 @@ class _State:
             raise PluginError(f"{transfer} goes from a rank to itself")
         if not 0 <= chunk < MAX_CHUNKS:
             raise PluginError(f"{transfer} names a chunk outside 0 to {MAX_CHUNKS - 1}")
-        return transfer._make((source, destination, chunk))
+        return type(transfer)(source, destination, chunk)
 
     def _receive(self, chunk: int, rank: int, arrivals: list[Add | Copy]) -> tuple[Update, _Symbol]:
         values = self.values[chunk]
