@@ -1,11 +1,13 @@
 find_package(Threads REQUIRED)
 
 add_library(shoal_objects OBJECT
+  collectives/bypass.cpp
   collectives/evaluator.cpp
   collectives/executor.cpp
   collectives/gpu_path.cpp
   collectives/group.cpp
   collectives/handover.cpp
+  collectives/ledger.cpp
   collectives/native_sum.cpp
   collectives/nccl.cpp
   collectives/plans.cpp
@@ -93,7 +95,7 @@ endif()
 if(SHOAL_PYTHON)
   pybind11_add_module(_native NO_EXTRAS
     python/arrays.cpp python/dlpack.cpp python/kernels.cpp python/module.cpp
-    python/emulation.cpp python/network.cpp)
+    python/bypass.cpp python/emulation.cpp python/network.cpp)
   set_target_properties(_native PROPERTIES UNITY_BUILD ON)
   target_compile_definitions(_native PRIVATE SHOAL_TENSORFLOW_VERSION="${tensorflow_version}")
   target_link_libraries(_native PRIVATE shoal_core)

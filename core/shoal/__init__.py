@@ -4,6 +4,7 @@ Importing this does not import TensorFlow.
 """
 
 from shoal.checkpoint.api import restore_checkpoint, save_checkpoint
+from shoal.comm.bypass import Bypass
 from shoal.comm.collectives import (
     all_gather,
     all_reduce,
@@ -51,6 +52,7 @@ from shoal.sync.api import (
     average,
     averaged,
     broadcast_variables,
+    bypass_stragglers,
     distribute,
     flush,
     measure,
@@ -66,6 +68,7 @@ __all__ = [
     "Algorithm",
     "Array",
     "Averaging",
+    "Bypass",
     "CheckpointError",
     "Cluster",
     "CollectiveError",
@@ -104,6 +107,7 @@ __all__ = [
     "blend",
     "broadcast",
     "broadcast_variables",
+    "bypass_stragglers",
     "cached",
     "cast",
     "create",

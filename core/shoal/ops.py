@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from shoal.comm.bypass import Bypass
 from shoal.comm.group import Group, world
 from shoal.comm.store import Store
 from shoal.errors import InstallationError
@@ -123,9 +124,7 @@ def tied(values: Sequence[Any], variable: Any) -> list[Tensor]:
 
 def publish(store: Store, values: Sequence[Any], version: Any = 0) -> Tensor:
     """Make `values` this rank's latest, under a number. Returns a tensor that depends on that."""
-    if not tf.compat.v1.executing_eagerly_outside_functions():
-        with tf.init_scope():  # a session's graph often outlives the optimizer that built it
-            tf.compat.v1.add_to_collection(("shoal_stores",), store)
+    _keep_with_session(store)
     return communicate(store.group, store.id, "publish", values, [version])[1]
 
 
@@ -135,6 +134,42 @@ def fetch(
     """`a * values + b * theirs`, where theirs is `peer`'s latest version, and its number."""
     results, version, _ = communicate(store.group, store.id, "fetch", values, (peer, a, b))
     return results, tf.cast(version, tf.int64)
+
+
+def offer(
+    bypass: Bypass, values: Sequence[Any], op: str, weight: Any, wire: str | None = None
+) -> Outcome:
+    """An all-reduce that leaves out late workers. Its number is -1 if it has no result."""
+    _keep_with_session(bypass)
+    group, numbers = bypass.group, (weight, 1)
+    group.plan("all_reduce", 0)
+    return communicate(
+        group, group.handle.id, "all_reduce", values, numbers, op, wire=wire, bypass=bypass
+    )
+
+
+def has_more(bypass: Bypass) -> Tensor:
+    """0 if this worker has missed a further result, and otherwise -1."""
+    group = bypass.group
+    return communicate(group, group.handle.id, "has_more", [], (1, 1), bypass=bypass).number
+
+
+def take(bypass: Bypass, values: Sequence[Any], wire: str | None) -> list[Tensor]:
+    """The mean that `has_more` has announced, or if it has announced none, `values`."""
+    group, target = bypass.group, bypass.group.handle.id
+    return communicate(group, target, "take", values, (1, 1), "mean", wire=wire, bypass=bypass)[0]
+
+
+def switch_bypass(on: Any) -> Tensor:
+    """Set the switch of this process that `reshape_strategy` stands for. It waits for nobody."""
+    return communicate(world(), world().handle.id, "switch", [], [on]).number
+
+
+def _keep_with_session(target: object) -> None:
+    """A session's graph often outlives the optimizer that built it."""
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        with tf.init_scope():
+            tf.compat.v1.add_to_collection(("shoal_targets",), target)
 
 
 def marker() -> Any:
@@ -153,6 +188,7 @@ def communicate(
     root: int = 0,
     wire: str | None = None,
     overwrite: bool = True,
+    bypass: Bypass | None = None,
 ) -> Outcome:
     """The op behind everything that involves another rank. `target` is a group's or store's id."""
     in_place = isinstance(values, InPlace)
@@ -164,6 +200,8 @@ def communicate(
     traced = tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()
     if traced and kind in _SHAPED_BY_SIZE:
         _size_marker().read_value()
+    if kind in ("publish", "fetch") or (bypass is not None and bypass.catches_up):
+        label = 0  # one op here must match another op there
     with tf.device(values[0].device) if in_place and values else contextlib.nullcontext():
         results, answer, norms, _ = _library.shoal_communicate(
             [variable.handle for variable in values] if in_place else values,
@@ -176,9 +214,10 @@ def communicate(
             wire=wire or "unchanged",
             root=root,
             target=target,
-            label=0 if kind in ("publish", "fetch") else label,  # these two must match each other
+            label=label,
             position=position,
             overwrite=overwrite,
+            **({} if bypass is None else {"bypass": bypass.id}),
         )
     return Outcome(list(results), answer, norms)
 

@@ -141,6 +141,11 @@ std::future<double> Group::start(Collective collective) {
   }
 }
 
+uint64_t Group::collectives_so_far() const {
+  const Turn turn(*endpoint_, endpoint_->take_ticket(), {});
+  return team_->sequence;
+}
+
 // A call refused here has not begun, so the group stays usable.
 void Group::validate(const Collective& collective) const {
   const bool all_reduces = collective.kind == Kind::kAllReduce, mixes = gossips(collective.kind);

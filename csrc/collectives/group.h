@@ -77,10 +77,14 @@ class Group {
   void abort(const std::string& reason) { endpoint_->transport->abort(reason); }
   void interrupt() { endpoint_->interrupt(); }
 
+  // For a Bypass, which decides who takes part before it runs a collective.
+  void validate(const Collective& collective) const;
+  Transport& base_transport() const { return *endpoint_->transport; }
+  uint64_t collectives_so_far() const;  // of these members, once those that have started are over
+
  private:
   struct Team;
 
-  void validate(const Collective& collective) const;
   double execute(const Collective& collective, const Cancelled& cancelled);
   Team& choose_team(const Collective& collective);
 

@@ -44,6 +44,20 @@ Plan all_to_all_plan(int rank, int size) {
   return plan;
 }
 
+Plan direct_all_reduce_plan(int rank, int size) {
+  const size_t chunks = size;
+  Plan plan{chunks, 0, chunks, 1, {{}, {store(rank, {}, Form::kResult)}, {}}};
+  Action& reduce = plan.stages[1][0];
+  for (int peer = 0; peer < size; ++peer) {
+    reduce.sources.push_back(from(peer, rank));
+    if (peer == rank) continue;
+    plan.stages[0].push_back(send_input(peer, peer));
+    reduce.receivers.push_back(peer);
+    plan.stages[2].push_back(store(peer, {{Place::kPeer, peer, Form::kResult}}, Form::kResult));
+  }
+  return plan;
+}
+
 // Each rank sends every chunk but its own exactly once.
 Plan reduce_scatter_plan(const Plan& all_gather) {
   Plan plan{all_gather.chunks, 0, all_gather.chunks - 1, all_gather.most_to_one_peer, {}};

@@ -17,6 +17,9 @@ Plan transfer_plan(int rank, int sender);
 // Chunk r goes straight to rank r, and is replaced by what comes from there.
 Plan all_to_all_plan(int rank, int size);
 
+// Chunk r goes straight to rank r, which sends its result straight to every other.
+Plan direct_all_reduce_plan(int rank, int size);
+
 // An all-gather spreads chunk r from rank r down a tree. This reduces it up the same tree.
 Plan reduce_scatter_plan(const Plan& all_gather);
 

@@ -1,6 +1,5 @@
 // shoal._native. Its types are declared in core/shoal/_native.pyi.
 #include <pybind11/stl.h>
-#include <unistd.h>
 
 #include <list>
 
@@ -8,7 +7,9 @@
 #include "collectives/store.h"
 #include "cuda/runtime.h"
 #include "python/arrays.h"
+#include "python/bypass.h"
 #include "python/emulation.h"
+#include "python/interruptible.h"
 #include "python/kernels.h"
 #include "python/network.h"
 #include "transport/network.h"
@@ -19,27 +20,6 @@ using namespace py::literals;
 
 namespace shoal {
 namespace {
-
-// Runs `wait` without the GIL. It is given a test that runs Python's signal handlers, so Ctrl-C
-// ends the wait and raises what the handler raised.
-template <class Wait>
-auto interruptible(const Wait& wait) {
-  std::optional<py::error_already_set> interruption;
-  const Cancelled cancelled = [&] {
-    // Only the main thread runs handlers, and another must not take the GIL while Python exits.
-    if (gettid() != getpid()) return false;
-    const py::gil_scoped_acquire gil;
-    if (!interruption && PyErr_CheckSignals() != 0) interruption.emplace();
-    return interruption.has_value();
-  };
-  try {
-    const py::gil_scoped_release released;
-    wait(cancelled);
-  } catch (const Error&) {
-    if (!interruption) throw;
-  }
-  if (interruption) throw *interruption;
-}
 
 // `x` is an array or a list of arrays, and `out` is the same or None. Returns the results.
 py::object prepare(ArrayCall& call, const Group& group, py::handle x, py::handle out) {
@@ -304,6 +284,7 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("path", &SharedFile::path);
 
   bind_virtual_network(module);
+  bind_bypass(module);
 
   py::class_<Store, std::shared_ptr<Store>>(module, "Store")
       .def(py::init([](uint32_t id, std::shared_ptr<SharedFile> file, const Group& group,

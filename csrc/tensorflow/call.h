@@ -1,6 +1,7 @@
 // What the TensorFlow kernels and the XLA kernels share: attributes, types and errors.
 #pragma once
 
+#include "collectives/bypass.h"
 #include "collectives/group.h"
 #include "collectives/store.h"
 #include "collectives/through_host.h"
@@ -111,10 +112,10 @@ inline std::vector<DType> cast_types(tensorflow::OpKernelConstruction* context) 
   return types;
 }
 
-// The attributes of a ShoalCommunicate op: a collective on a group, or an access to a store. It is
-// trivially copyable, so that XLA can carry it as bytes.
+// The attributes of a ShoalCommunicate op: a collective on a group, or an access to a store or to a
+// bypass. It is trivially copyable, so that XLA can carry it as bytes.
 struct Communication {
-  enum class Access : uint8_t { kCollective, kPublish, kFetch };
+  enum class Access : uint8_t { kCollective, kPublish, kFetch, kHasMore, kTake, kSwitch };
 
   Communication() = default;
   explicit Communication(tensorflow::OpKernelConstruction* context)
@@ -122,11 +123,15 @@ struct Communication {
         wire(parse_wire(attribute<std::string>(context, "wire"))),
         root(attribute<int>(context, "root")),
         target(attribute<int>(context, "target")),
+        bypass(attribute<int>(context, "bypass")),
         label(attribute<int64_t>(context, "label")) {
     const auto text = attribute<std::string>(context, "kind");
-    access = text == "publish" ? Access::kPublish
-             : text == "fetch" ? Access::kFetch
-                               : Access::kCollective;
+    access = text == "publish"    ? Access::kPublish
+             : text == "fetch"    ? Access::kFetch
+             : text == "has_more" ? Access::kHasMore
+             : text == "take"     ? Access::kTake
+             : text == "switch"   ? Access::kSwitch
+                                  : Access::kCollective;
     if (access == Access::kCollective) kind = parse_kind(text);
   }
 
@@ -154,7 +159,16 @@ struct Communication {
            const Cancelled& stop) const {
     if (call.buffers.empty()) call.device = {};  // a barrier, which matches one from NumPy
     answers.norms[0] = answers.norms[1] = *answers.sequence = 0;
+    if (access == Access::kSwitch) {
+      require_numbers(count, 1);
+      Bypass::set_switch((*answers.number = numbers[0]) != 0);
+      return;
+    }
+    if (bypass >= 0 && run_bypassing(call, numbers, count, answers, stop)) return;
     if (access == Access::kCollective) {
+      if (count == 4 && numbers[3] == kBypassed) {
+        throw Error("an all-reduce that bypasses stragglers has no gradient: use shoal.all_reduce");
+      }
       if (count == 4) call.contents = hash_step(call.contents, numbers[--count]);
       if (count == 3 && numbers[--count] != 0) call.norms = answers.norms;
       call.set_numbers(numbers, count);
@@ -176,13 +190,30 @@ struct Communication {
     });
   }
 
+  // False if the call is to be an ordinary collective.
+  bool run_bypassing(Collective& call, const double* numbers, size_t count, const Answers& answers,
+                     const Cancelled& stop) const {
+    const std::shared_ptr<Bypass> series = Bypass::registry().find(bypass);
+    if (series->is_ordinary()) return false;
+    call.set_numbers(numbers, count);
+    *answers.number = through_host(call, series->mirror, [&](const Collective& values) {
+      if (access == Access::kHasMore) return series->has_more(stop) ? 0 : Bypass::kNoResult;
+      return access == Access::kTake ? series->take(values, stop) : series->offer(values, stop);
+    });
+    *answers.sequence = kBypassed;
+    return true;
+  }
+
+  static constexpr double kBypassed = -1;  // in place of a sequence number
+
   Access access = Access::kCollective;
   Kind kind = Kind::kBarrier;
   ReduceOp op = ReduceOp::kSum;
   Wire wire = Wire::kUnchanged;
   int root = 0;
   int target = 0;
-  int size = 0;  // of the group, if XLA has fixed the results' shapes by it
+  int bypass = -1;  // the id of the one that takes this all-reduce
+  int size = 0;     // of the group, if XLA has fixed the results' shapes by it
   uint64_t label = 0;
 };
 

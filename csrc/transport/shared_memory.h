@@ -32,6 +32,8 @@ class SharedMemory : public Transport {
   std::unique_ptr<Transport> for_gpu(const Device& device) override;
 
   const std::byte* outboxes() const { return region_->outboxes(); }
+  Region& region() const { return *region_; }
+  void count_waiting(Nanoseconds time) { nanoseconds_waited_ += time.count(); }
 
  protected:
   // Between the checks of a long wait.
@@ -51,7 +53,6 @@ class SharedMemory : public Transport {
   void await_surely(const std::function<bool()>& ready);
   void check_signature(int peer, const Signature& theirs);
   void count_sent(const std::vector<int>& peers, size_t bytes);
-  Region& region() const { return *region_; }
   const Signature& signature() const { return signature_; }
 
  private:

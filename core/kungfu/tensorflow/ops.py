@@ -14,6 +14,7 @@ from kungfu.tensorflow.monitoring import (
     global_noise_scale,
 )
 from kungfu.tensorflow.nccl import use_nccl
+from kungfu.tensorflow.reshaping import all_reduces, reshape_strategy
 from kungfu.tensorflow.topology import (
     calc_stats,
     get_neighbour_mask,
@@ -51,6 +52,7 @@ __all__ = [
     "monitored_all_reduce",
     "peer_info",
     "rank",
+    "reshape_strategy",
     "round_robin",
     "run_barrier",
     "set_tree",
@@ -61,11 +63,11 @@ barrier = shoal.barrier
 
 
 def all_reduce(t: Any, op: str = "sum") -> Any:
-    return shoal.all_reduce(tf.convert_to_tensor(t), op)
+    return all_reduces().all_reduce(tf.convert_to_tensor(t), op)
 
 
 def group_all_reduce(ts: Sequence[Any]) -> Any:
-    return shoal.all_reduce([None if t is None else tf.convert_to_tensor(t) for t in ts])
+    return all_reduces().all_reduce([None if t is None else tf.convert_to_tensor(t) for t in ts])
 
 
 def group_nccl_all_reduce(ts: Sequence[Any]) -> Any:

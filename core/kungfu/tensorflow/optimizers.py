@@ -21,10 +21,18 @@ def SynchronousSGDOptimizer(
     name: str | None = None,
     use_locking: bool = False,
     with_keras: bool = False,
+    reshape: bool = False,
 ) -> Any:
+    from kungfu.tensorflow import reshaping
+
     if nccl or hierarchical_nccl:
         use_nccl()
-    return shoal.distribute(optimizer, "sync_sgd")
+    shoal.distribute(optimizer, "sync_sgd")
+    if reshape:
+        shoal.bypass_stragglers(optimizer)
+    else:
+        reshaping.follow_switch(optimizer)
+    return optimizer
 
 
 def SynchronousAveragingOptimizer(

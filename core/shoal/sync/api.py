@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from shoal import plugins
 from shoal.autograph import unconverted
+from shoal.comm.bypass import BACKLOG, MIN_WAIT, PATIENCE, Bypass
 from shoal.errors import ConfigError
 from shoal.sync import living
 from shoal.sync.algorithm import Algorithm
@@ -70,6 +71,27 @@ def distribute(
             if worker not in current:  # an earlier optimizer's, whose layers may be frozen now
                 worker.retire()
     return living.note(target)
+
+
+def bypass_stragglers(
+    target: Any, patience: float = PATIENCE, min_wait: float = MIN_WAIT, backlog: int = BACKLOG
+) -> Bypass:
+    """Leave late workers out of the updates of what `distribute` returned, under sync_sgd.
+
+    A late worker makes all the updates that it has missed in its next call. The options are those
+    of `Bypass`, and the result counts what was dropped. Call this before the first step.
+    """
+    from shoal.sync.model import DistributedModel
+    from shoal.sync.targets import synchronizers_of
+
+    first, *_ = synchronizers_of(target, "bypass_stragglers")
+    if first.bypass is not None:
+        raise ConfigError("This optimizer already bypasses stragglers: ask for that once.")
+    bypass = Bypass(patience, min_wait, backlog, catches_up=True)
+    if model := DistributedModel.of(target):
+        model.check_bypass()
+    first.bypass_stragglers(bypass)
+    return bypass
 
 
 @unconverted

@@ -17,6 +17,7 @@ from shoal import ops
 from shoal.autograph import unconverted
 from shoal.comm.group import Group
 from shoal.comm.mesh import mesh
+from shoal.errors import ConfigError
 from shoal.ops import Tensor
 from shoal.sync import batch, sparse
 from shoal.sync.adapters.base import unzip
@@ -72,6 +73,12 @@ def _patch(family: _Family, stock: Callable[..., Any], paired: bool) -> Callable
     @functools.wraps(stock)
     def apply(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         synchronizer = Synchronizer.of(getattr(wrapper, family.inner))
+        if synchronizer is not None and synchronizer.bypass is not None:
+            raise ConfigError(
+                "A LossScaleOptimizer needs every worker's word in each step, so it cannot bypass "
+                "stragglers. Train in bfloat16 or float32, or give the optimizer a fixed "
+                "loss_scale_factor and compile with auto_scale_loss=False."
+            )
         alone = synchronizer is None or synchronizer.algorithm.asynchronous
         if alone and not _trains_splits(wrapper, args, kwargs):
             return stock(wrapper, *args, **kwargs)

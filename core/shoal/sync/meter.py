@@ -30,6 +30,7 @@ class Meter:
         self._synchronizers = synchronizers
         self._earlier: dict[str, Any] = {}  # totals at the last reading
         self._pauses = 0
+        self._dropped_before = 0  # in the run that this one continues
         self.reset()
 
     def reset(self) -> None:
@@ -67,7 +68,7 @@ class Meter:
             if workers:
                 row["consensus_distance"] = _distance(workers, session)
                 row |= self._staleness(workers, session) | self._noise(workers[0], session)
-            return row
+            return row | self._dropped()
 
     def meet(self) -> None:
         """A collective, in a pause: count the time for which early workers wait for the last."""
@@ -82,12 +83,14 @@ class Meter:
                 "traffic": (self._counted[:_SECONDS].copy(), "sum"),
                 "seconds": (self._counted[_SECONDS:].copy(), "mean"),
             }
+        state |= {name: (np.array(count, float), "mean") for name, count in self._dropped().items()}
         state |= {f"earlier/{name}": (totals, "mean") for name, totals in self._earlier.items()}
         return state | {name: (v.numpy(), merge) for name, (v, merge) in self._variables().items()}
 
     def restore(self, arrays: Mapping[str, Any]) -> None:
         """Count on from the arrays of `state`, after the algorithm's state has been restored."""
         self._counted = np.append(arrays.get("traffic", np.zeros(_SECONDS)), arrays["seconds"])
+        self._dropped_before = round(float(arrays.get("dropped_contributions", 0)))
         earlier = (name for name in arrays if name.startswith("earlier/"))
         self._earlier = {name.removeprefix("earlier/"): arrays[name] for name in earlier}
         for name, (variable, _) in self._variables().items():
@@ -116,6 +119,11 @@ class Meter:
         if known and steps > 0:
             row |= {f"step_{n}_seconds": x / steps for n, x in zip(_PARTS, recent, strict=True)}
         return row
+
+    def _dropped(self) -> dict[str, float]:
+        series = [r.bypass for s in self._synchronizers for r in s.replicas if r.bypass is not None]
+        total = self._dropped_before + sum(sum(bypass.dropped) for bypass in series)
+        return {"dropped_contributions": total} if series or total else {}
 
     def _staleness(self, workers: Sequence[DrivenWorker], session: Any) -> dict[str, float]:
         totals = sum(values_of([worker.versions.staleness for worker in workers], session))

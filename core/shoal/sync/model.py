@@ -19,7 +19,7 @@ from shoal.sync import variables as tools
 from shoal.sync.consensus import Consensus
 from shoal.sync.driver import DrivenWorker
 from shoal.sync.optimizer import Synchronizer
-from shoal.sync.pacing import Pacer
+from shoal.sync.pacing import BypassPacer, Pacer
 from shoal.sync.saving import save_atomically
 from shoal.sync.steps import Steps
 
@@ -82,9 +82,7 @@ class DistributedModel:
     def reset(self) -> None:
         """Follow a change of optimizers."""
         self.steps.asynchronous = all(s.algorithm.asynchronous for s in self.synchronizers())
-        if self.steps.asynchronous and any(
-            getattr(layer, "synchronized", False) for layer in self.model._flatten_layers()
-        ):
+        if self.steps.asynchronous and self._has_synchronized_layers():
             raise ConfigError(
                 "A synchronised batch norm makes every step wait, which an asynchronous algorithm "
                 "does not. Drop synchronized=True, or choose another algorithm."
@@ -94,6 +92,18 @@ class DistributedModel:
             self._adopt_assignment()
             Consensus(self.model.weights)
         self._consensus, self._trained = None, False
+
+    def check_bypass(self) -> None:
+        if len(self.synchronizers()) > 1:
+            raise ConfigError(
+                "A model with several optimizers cannot bypass stragglers. Train it in a loop of "
+                "your own, and give each optimizer to shoal.bypass_stragglers."
+            )
+        if self._has_synchronized_layers():
+            raise ConfigError(
+                "A synchronised batch norm makes every step wait for stragglers. Drop "
+                "synchronized=True, or leave the bypass out."
+            )
 
     def resume_own(self) -> None:
         """Take the weights as this worker's own replica, which has just been restored."""
@@ -127,6 +137,10 @@ class DistributedModel:
     def fit(self, call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
         self._check_training()
         model_axis.check_fit(self.model, call.arguments)
+        if self.steps.bypasses:
+            self.pacer = BypassPacer(self.model, self.steps, self.synchronizers()[0])
+        elif isinstance(self.pacer, BypassPacer):
+            self.pacer = Pacer(self.model, self.steps)
         _arrange(call, callbacks.Opening(self), callbacks.Closing(self))
         with self.pacer.pacing():
             return stock(*call.args, **call.kwargs)
@@ -145,7 +159,7 @@ class DistributedModel:
 
     def train_on_batch(self, call: inspect.BoundArguments, stock: Callable[..., Any]) -> Any:
         self._check_training()
-        if self.steps.asynchronous:
+        if self.steps.asynchronous or self.steps.bypasses:
             return stock(*call.args, **call.kwargs)
         return self._with_merged_logs(call, stock)
 
@@ -185,6 +199,12 @@ class DistributedModel:
         if _alone.get():
             raise ConfigError("A distributed model cannot train inside shoal.alone().")
         self.policies = self.synchronizers()[0].policies
+        self.steps.bypasses = any(s.bypass is not None for s in self.synchronizers())
+        if self.steps.bypasses:
+            self.check_bypass()
+
+    def _has_synchronized_layers(self) -> bool:
+        return any(getattr(layer, "synchronized", False) for layer in self.model._flatten_layers())
 
     def _resume(self) -> None:
         self._trained, self._assigned = True, False

@@ -7,7 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from shoal.autograph import unconverted
+from shoal.comm.bypass import Bypass
 from shoal.errors import ConfigError
+from shoal.sync import bypassing
 from shoal.sync import variables as tools
 from shoal.sync.adapters import adapt
 from shoal.sync.algorithm import Algorithm
@@ -38,6 +40,7 @@ class Synchronizer:
         self.policies: Any = None  # what shoal.adapt returned
         self.awaiting_policies: Any = None  # their state, if it was restored before that
         self._window: Any = accumulate  # a variable, if it may change
+        self.bypass: Bypass | None = None  # of the first replica
         self._spare = copy.deepcopy(algorithm)
         self.replicas: list[Replica] = []
         # What is to be done to a replica, by its number, as soon as it exists.
@@ -48,7 +51,9 @@ class Synchronizer:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Synchronizer":
         """A copy of the optimizer is distributed in the same way, and starts afresh."""
         optimizer = copy.deepcopy(self.adapter.optimizer, memo)
-        return Synchronizer(optimizer, copy.deepcopy(self._spare), self.accumulate, self.settings)
+        twin = Synchronizer(optimizer, copy.deepcopy(self._spare), self.accumulate, self.settings)
+        twin.bypass = self.bypass and self.bypass.another()
+        return twin
 
     @staticmethod
     def of(optimizer: Any) -> "Synchronizer | None":
@@ -70,6 +75,8 @@ class Synchronizer:
     def measure_gradients(self, settings: NoiseSettings) -> None:
         if settings.extra_mean and self.algorithm.asynchronous:
             raise ConfigError("extra_mean would make an asynchronous algorithm wait: leave it out.")
+        if self.bypass is not None:
+            bypassing.check(self.algorithm, self.adapter, settings)
         if self.noise is not None and settings != self.noise:
             raise ConfigError(
                 "This optimizer already measures its gradients, with other settings. Read them "
@@ -114,6 +121,21 @@ class Synchronizer:
             )
         self._window.assign(batches)
 
+    @property
+    def is_traced(self) -> bool:
+        return any(replica.is_traced for replica in self.replicas)
+
+    def bypass_stragglers(self, bypass: Bypass) -> None:
+        bypassing.check(self.algorithm, self.adapter, self.noise)
+        if self.is_traced:
+            raise ConfigError(
+                "Ask for the bypass before the first step: one that is already traced waits for "
+                "every worker."
+            )
+        self.bypass = bypass
+        for number, replica in enumerate(self.replicas):
+            replica.bypass = bypass.another() if number else bypass
+
     def flush(self) -> Any:
         return tf.group([op for replica in self.replicas if (op := replica.flush()) is not None])
 
@@ -126,6 +148,8 @@ class Synchronizer:
         algorithm = copy.deepcopy(self._spare) if self.replicas else self.algorithm
         replica = Replica(self.adapter, trained, algorithm, self._window, self.companions)
         replica.worker.adopt(algorithm, self.adapter.learning_rate, self.noise)
+        if self.bypass is not None:
+            replica.bypass = self.bypass.another() if self.replicas else self.bypass
         if action := self.awaiting.pop(len(self.replicas), None):
             with tf.init_scope():
                 action(replica)

@@ -1,6 +1,7 @@
 """Keeps the workers of a fit in step, with one meeting before each call of the train function."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shoal.comm.collectives import all_reduce
+from shoal.sync.optimizer import Synchronizer
 from shoal.sync.steps import Steps
 
 # What a worker says at a meeting. The greatest decides.
@@ -78,3 +80,39 @@ class Pacer:
             self._model.stop_training = True
         self._over = decision != int(_STEP)
         return not self._over
+
+
+class BypassPacer(Pacer):
+    """Workers that bypass stragglers meet only at the end of an epoch.
+
+    One that has caught up skips a batch for each that the others have trained on meanwhile.
+    """
+
+    def __init__(self, model: Any, steps: Steps, synchronizer: Synchronizer) -> None:
+        super().__init__(model, steps)
+        assert synchronizer.bypass is not None
+        self._synchronizer, self._series = synchronizer, synchronizer.bypass.handle
+
+    def end_epoch(self) -> None:
+        if self._model.stop_training:
+            self._series.stop_epoch()
+        while True:
+            self._synchronizer.flush()
+            self._series.skip()
+            self._steps.prepare()  # a policy may be due to look, which needs every worker
+            if not self._series.is_needed():
+                break
+            self._steps.keep_company()
+        self.agree_to_stop()
+
+    def _paced(self, stock: Callable[[], Calls]) -> Calls:
+        missed, each = 0, self._model.steps_per_execution
+        for first, last, batches in stock():
+            if self._series.is_stopped:
+                self._model.stop_training = True
+                return
+            missed += self._series.skip() * self._synchronizer.accumulate
+            if missed >= each and len(list(itertools.islice(batches, each))) == each:
+                missed -= each
+            else:
+                yield first, last, batches

@@ -6,11 +6,12 @@ from typing import Any
 import tensorflow as tf
 
 from shoal import ops
+from shoal.comm.bypass import Bypass
 from shoal.comm.collectives import broadcast
 from shoal.comm.mesh import mesh
 from shoal.errors import ConfigError
 from shoal.ops import Tensor
-from shoal.sync import batch, buckets, sparse, splits
+from shoal.sync import batch, buckets, bypassing, sparse, splits
 from shoal.sync import variables as tools
 from shoal.sync.accumulator import Accumulator
 from shoal.sync.adapters.base import Adapter
@@ -51,6 +52,8 @@ class Replica:
         accumulates = isinstance(accumulate, tf.Variable) or accumulate > 1
         self._accumulator = Accumulator(self._variables) if accumulates else None
         self._vote = Vote(tools.distinct(adapter.rates()))
+        self.bypass: Bypass | None = None
+        self.is_traced = False  # some graph holds its update
         self._tables: Tables | None = None
         self._started = False
         self._ever_missing: set[int] = set()
@@ -113,6 +116,8 @@ class Replica:
         In a session, return the op that does.
         """
         self._effects.begin([])
+        if self.bypass is not None:
+            self.bypass.handle.restart()
         self._start(broadcast=False)
         self._started = True
         return self._effects.end()
@@ -205,6 +210,10 @@ class Replica:
         )
 
     def _update(self, gradients: Gradients, present: Tensor, missing: set[int]) -> None:
+        self.is_traced |= not tf.executing_eagerly()
+        if self.bypass is not None:
+            self._update_bypassing(self.bypass, gradients, present, missing)
+            return
         gradients.buckets = self._buckets
         # A variable is left alone only if no worker has a gradient for it.
         if not (self._algorithm.asynchronous or self._algorithm.independent):
@@ -217,6 +226,17 @@ class Replica:
         if self._algorithm.asynchronous and self._model_axis.size > 1:
             # Each of these ranks has met other versions of its peers.
             self._effects.run(lambda: tools.average(self._model_axis, self._replicated))
+
+    def _update_bypassing(
+        self, bypass: Bypass, gradients: Gradients, present: Tensor, missing: set[int]
+    ) -> None:
+        def make(means: Gradients, present: Tensor) -> None:
+            self._wanted = {i: present[i] > 0 for i in sorted(missing)}
+            self.worker.update(self._descend, means)
+            self._wanted = {}
+
+        rates, wire = tools.distinct(self._adapter.rates()), vars(self._algorithm)["wire"]
+        bypassing.update(bypass, gradients, present, rates, wire, self._effects, make)
 
     def _descend(self, gradients: Sequence[Tensor]) -> None:
         gradients = [

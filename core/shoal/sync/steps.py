@@ -28,8 +28,8 @@ class Steps:
 
     def __init__(self, model: Any, prepare: Callable[[], None]) -> None:
         """`prepare` runs before each call of the model's train function."""
-        self._model, self._prepare = model, prepare
-        self.asynchronous = False
+        self._model, self.prepare = model, prepare
+        self.asynchronous = self.bypasses = False
         self.started = False
         self._stock_step = model.train_step
         self._stock_make = model.make_train_function
@@ -41,7 +41,7 @@ class Steps:
 
     @property
     def calls_roll(self) -> bool:
-        return not self.asynchronous and self._model.steps_per_execution > 1
+        return not (self.asynchronous or self.bypasses) and self._model.steps_per_execution > 1
 
     def require_a_batch(self) -> None:
         """For a worker that has none left."""
@@ -50,7 +50,7 @@ class Steps:
 
     def keep_company(self) -> None:
         """Join one call of the train function that other workers make."""
-        self._prepare()
+        self.prepare()
         if self.calls_roll:
             self._fill(self._model.steps_per_execution)
         else:
@@ -82,7 +82,7 @@ class Steps:
             """In a fit, None stands for the end of this worker's data."""
             if iterator is None:
                 raise StopIteration
-            self._prepare()
+            self.prepare()
             in_fit = isinstance(iterator, tf.data.Iterator)
             if self._spare_batch is None:
                 batches = list(itertools.islice(iterator, model.steps_per_execution))

@@ -14,6 +14,7 @@ from shoal.data.dataset import NO_LABEL, Array, Dataset
 from shoal.errors import ConfigError, DataError, PluginError
 from shoal.ops import Tensor
 from shoal.sync import splits
+from shoal.sync.targets import synchronizers_of
 from shoal.train import sharding
 from shoal.train.config import Config
 from shoal.train.rate import learning_rate
@@ -64,6 +65,7 @@ class Learner:
             batch_size=config.train.batch_size,
             global_batch_size=config.train.global_batch_size,
         )
+        self.bypass = synchronizers_of(self.model, "train")[0].bypass
         self.model.optimizer.build(self.model.trainable_weights)
         self.totals = tf.Variable(tf.zeros(3, tf.float64), trainable=False)
 
@@ -102,6 +104,15 @@ class Learner:
         accumulate = self.policies.accumulate
         if batches < accumulate or (self._scales_loss and accumulate > 1):
             self.flush()
+
+    def keep_company(self) -> None:
+        """Make an update with no examples of this worker's."""
+        self._idle()
+        self.end_update(1)
+
+    def updates_caught_up(self) -> int:
+        """Those that a straggler has made since the last call, beyond the ones that it began."""
+        return 0 if self.bypass is None else self.bypass.handle.skip()
 
     def training_metrics(self) -> dict[str, float]:
         """A collective: the means over all workers' examples since the last call."""

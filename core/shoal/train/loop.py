@@ -110,6 +110,9 @@ class Loop:
                 progress = self.progress
                 self._update()
                 reporter.advance()
+                for _ in range(self.learner.updates_caught_up()):
+                    self._update(is_made=True)
+                    reporter.advance()
                 evaluate, save = self._is_evaluated(), self._is_saved()
                 log = evaluate or progress.step % self.config.train.log_every == 0
                 if log or save or (enabled and progress.step >= meetings.next):
@@ -171,7 +174,8 @@ class Loop:
         indices = next(self.progress.position.batches(*layout))
         self.learner.train(*next(sharding.read(self.learner.dataset, "train", iter([indices]))))
 
-    def _update(self) -> None:
+    def _update(self, is_made: bool = False) -> None:
+        """A straggler only moves on by an update that it has made from the others' gradients."""
         progress, learner, batching = self.progress, self.learner, self.batching
         if network := shoal.emulated_network():
             network.advance_to(progress.step)
@@ -183,13 +187,30 @@ class Loop:
         examples = min(batching.update_size, position.left)
         count = math.ceil(examples / batching.global_batch_size)
         learner.begin_update(progress.step, position.epochs, batching.update_size)
+        trains = not (is_made or self._sits_out())
         for _ in range(count):
             batch = next(self._batches)
-            with shoal.span("step"):
-                learner.train(*batch)
-        learner.end_update(count)
+            if trains:
+                with shoal.span("step"):
+                    learner.train(*batch)
+        if trains:
+            learner.end_update(count)
+        elif not is_made:
+            learner.keep_company()
         position.advance(examples)
         progress.step += 1
+
+    def _sits_out(self) -> bool:
+        """A straggler begins no step that would make the others wait at their next log.
+
+        It always tries the first after a log, or it could never show that it has recovered.
+        """
+        if (bypass := self.learner.bypass) is None:
+            return False
+        step, period = self.progress.step, self.config.train.log_every
+        in_epoch = math.ceil(self.progress.position.left / self.batching.update_size)
+        until_log = min(-step % period, self.last_step - step, in_epoch)
+        return until_log > 0 and bypass.handle.sit_out(until_log)
 
     def _is_evaluated(self) -> bool:
         step, position = self.progress.step, self.progress.position

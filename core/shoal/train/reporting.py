@@ -56,12 +56,14 @@ class _RootReporter(Reporter):
         self.folder.write_summary(summary)
         accuracy, examples = summary["test_accuracy"], summary["test_examples"]
         perplexity = summary.get("test_perplexity")
+        dropped = summary.get("dropped_contributions")
         lines = {
             "test accuracy": f"{accuracy:.2%} of {examples:,} examples",
             **({"perplexity": f"{perplexity:.3f}"} if perplexity else {}),
             "trained": f"{summary['steps']:,} steps in {summary['seconds']:.1f} s, "
             f"{summary['samples_per_second']:,.0f} samples/s",
             "sent": tqdm.format_sizeof(summary["bytes_sent"], "B"),
+            **({"dropped": f"{dropped:,} late contributions"} if dropped is not None else {}),
             **({"emulated": summary["emulated"]} if "emulated" in summary else {}),
             "run folder": short_path(self.folder.path),
         }
