@@ -34,11 +34,7 @@ class AutoTopology(shoal.Policy):
     def look(self) -> None:
         training, state, cluster = self.training, self.state, shoal.world().cluster
         if state.get("hosts") != list(cluster.hosts):
-            if state.get("avoid"):
-                training.reroute(None)
-            state.update(hosts=list(cluster.hosts), usual=None, rested=0, recheck=True, avoid=[])
-            if len(cluster.leaders) < 3:
-                training.log("with fewer than 3 hosts there is no other route to take")
+            self._begin(cluster)
         if len(cluster.leaders) < 3 or not (timings := training.timings()):
             return
         talking = timings.transfer_seconds + timings.waiting_seconds
@@ -53,6 +49,18 @@ class AutoTopology(shoal.Policy):
             spent = shoal.all_reduce(time.perf_counter() - start, "max")
             state["rested"] = training.step + int(spent / (self.budget * update))
             state["usual"] = None if changed else talking
+
+    def _begin(self, cluster: shoal.Cluster) -> None:
+        """At the start and after a resize. A detour stays until the next probe, if it still can."""
+        hosts, before = len(cluster.leaders), self.state.get("avoid", [])
+        avoid = [link for link in before if max(link) < hosts and hosts >= 3]
+        self.state.update(
+            hosts=list(cluster.hosts), usual=None, rested=0, recheck=True, avoid=avoid
+        )
+        if before and not avoid:
+            self.training.reroute(None)
+        if hosts < 3:
+            self.training.log("with fewer than 3 hosts there is no other route to take")
 
     def _probe(self, leaders: list[int], model_bytes: float, update: float) -> bool:
         """Whether it has changed the route."""

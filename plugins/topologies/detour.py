@@ -24,7 +24,8 @@ class Detour(shoal.Topology):
     def routes(self, cluster: shoal.Cluster) -> Mapping[int, shoal.Rounds]:
         hosts = len(cluster.leaders)
         options = (list(shoal.tree_rounds(tree)) for tree in self._trees(hosts))
-        small = _between_leaders(cluster, min(options, key=len), chunks=1)
+        shallowest = min(options, key=len)
+        small = _between_leaders(cluster, shallowest, chunks=1)
         return {0: small, max(1, SMALL // hosts): self.rounds(cluster)}
 
     def rounds(self, cluster: shoal.Cluster) -> shoal.Rounds:

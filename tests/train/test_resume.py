@@ -98,16 +98,25 @@ def work(config, folder, plugin_path, hook):
         seen.extend((inputs[:, 0] * 128).astype(int).tolist())
         stock(learner, inputs, labels)
 
-    class Hooked(loop.Loop):
-        def __init__(self, *arguments):
-            super().__init__(*arguments, hooks=[hook] if hook else [])
+    class Hook(shoal.Policy):
+        every = 1
+
+        def start(self):
+            if config.train.accumulate > 1:
+                self.training.allow_accumulation()
+
+        def look(self):
+            hook(self.training)
+
+    def adapt(*arguments, stock=shoal.adapt, **options):
+        return stock(*arguments, *([Hook()] if hook else []), **options)
 
     if shoal.rank() > 0:  # as on a host that does not have the folder
         folder = RunFolder(folder.manifest / "elsewhere")
     with (
         mock.patch.dict(os.environ, SHOAL_PLUGIN_PATH=plugin_path),
         mock.patch.object(loop.Learner, "train", record),
-        mock.patch.object(loop, "Loop", Hooked),
+        mock.patch.object(shoal, "adapt", adapt),
     ):
         try:
             loop.run(config, folder, config.create("optimizer"), config.create("dataset"))
@@ -133,12 +142,11 @@ def train(workers):
 def copying(source, steps):
     """Keeps the folder as a kill after each of these steps would leave it."""
 
-    def hook(progress, batching):
-        if shoal.rank() == 0 and progress.step in steps:
-            copy = shutil.copytree(source, f"{source}{progress.step}")
+    def hook(training):
+        if shoal.rank() == 0 and training.step in steps:
+            copy = shutil.copytree(source, f"{source}{training.step}")
             with Path(copy, "metrics.jsonl").open("a") as file:
                 file.write('{"step": 99, "epo')
-        return batching
 
     return hook
 
@@ -188,7 +196,7 @@ def test_a_resumed_run_has_the_weights_and_the_rows_of_an_uninterrupted_one(
     for step in kills:
         copy = tmp_path / f"run{step}"
         assert saved_step(copy) == step - step % 3
-        assert train(prepare(f"resume={copy}"))[0] == "finished"
+        assert train(prepare(f"resume={copy}"), copying(copy, []))[0] == "finished"
         assert outcome(copy) == outcome(tmp_path / "run")
         rows = map(json.loads, (copy / "metrics.jsonl").read_text().splitlines())
         seconds = [row["seconds"] for row in rows]
@@ -196,13 +204,15 @@ def test_a_resumed_run_has_the_weights_and_the_rows_of_an_uninterrupted_one(
 
 
 def test_a_signal_a_resize_and_new_batch_sizes_skip_and_repeat_nothing(train, tmp_path):
-    def stop(progress, batching):
-        if progress.step == 2 and shoal.rank() == 1:
+    def stop(training):
+        if training.step == 2 and shoal.rank() == 1:
             signal.raise_signal(signal.SIGTERM)
-        return type(batching)(1, 1)
+        training.set_global_batch_size(1)
+        training.set_accumulate(1)
 
-    def vary(progress, batching):
-        return type(batching)(2 + 7 * (progress.step % 4), 1 + progress.step % 2)
+    def vary(training):
+        training.set_global_batch_size(2 + 7 * (training.step % 4))
+        training.set_accumulate(1 + training.step % 2)
 
     path = tmp_path / "run"
     options = ["optimizer=pair_averaging", "train.accumulate=2", "train.log_every=1000"]

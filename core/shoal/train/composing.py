@@ -22,7 +22,6 @@ from shoal.train.sweep import Sweep
 from shoal.train.tracking import awaiting_trackers
 
 _FULL_ERRORS = "HYDRA_FULL_ERROR"  # without it Hydra prints an exception and exits
-_WORD = re.compile(r"[^\s,'\"]+")
 
 
 def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path], None]) -> None:
@@ -72,9 +71,8 @@ def _as_override(argument: str) -> str:
     key, _, value = argument.partition("=")
     if key.startswith("--") and key[2:].partition(".")[0] in config.Config.model_fields:
         raise ConfigError(f"Settings take no dashes: write {key[2:]}={value or 'VALUE'}.")
-    if key == "policy":  # Hydra's way to choose several of a group
-        value = re.sub(r"\[(.+?)]", lambda m: config.JOIN.join(_WORD.findall(m[1])), value)
-        return f"{key}={value}"
+    if key == "policy":
+        return config.join_policies(argument)
     if key == "hosts" and value != "null" and not value.startswith(("'", '"', "[", "$")):
         return f"{key}='{value}'"
     return f"{key}='{Path(value).expanduser()}'" if value.startswith("~/") else argument
@@ -95,7 +93,7 @@ def _register_combinations(arguments: Sequence[str]) -> None:
     """Each `policy=a+b` on the command line, with a section of options for each name."""
     for argument in map(_as_override, arguments):
         key, _, value = argument.partition("=")
-        for joined in _WORD.findall(value) if key == "policy" else ():
+        for joined in config.WORD.findall(value) if key == "policy" else ():
             if config.JOIN in joined:
                 sections = {
                     name: plugins.describe(plugins.find("policy", name)).options

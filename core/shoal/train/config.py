@@ -1,6 +1,7 @@
 """The job's settings, checked. Their defaults and meanings are in conf/config.yaml."""
 
 import importlib.util
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,7 @@ from shoal.errors import ConfigError, suggest
 DEFAULT_EPOCHS = 10
 DEFAULT_BATCH_SIZE = 32
 JOIN = "+"  # between the names of several policies
+WORD = re.compile(r"[^\s,'\"]+")  # in a list or a sweep on the command line
 _SYNONYMS = {"lr": "learning_rate", "np": "workers"}
 
 
@@ -260,6 +262,13 @@ def check(settings: Mapping[str, Any]) -> Config:
     raise ConfigError(f"{key}={error['input']} is not valid. {error['msg']}.")
 
 
+def join_policies(argument: str) -> str:
+    """`policy=[a,b]`, which is Hydra's way to choose several of a group, as `policy=a+b`."""
+    if not argument.startswith("policy="):
+        return argument
+    return re.sub(r"\[(.+?)]", lambda names: JOIN.join(WORD.findall(names[1])), argument)
+
+
 def unknown_key(key: str, settings: Mapping[str, Any]) -> ConfigError:
     known = {*flatten(settings), *plugins.KINDS, "inner", "experiment"} - {key}
     known -= {f"{group}.name" for group in (*plugins.KINDS, "inner")}
@@ -267,7 +276,7 @@ def unknown_key(key: str, settings: Mapping[str, Any]) -> ConfigError:
     last = _SYNONYMS.get(last, last)
     # The same word in another section comes first, then the keys beside it.
     candidates = {name for name in known if name.rpartition(".")[2] == last}
-    if candidates:
+    if candidates and (section != "policy" or JOIN in settings["policy"]["name"]):
         return ConfigError(
             f"There is no setting {key}. Did you mean {' or '.join(sorted(candidates))}?"
         )

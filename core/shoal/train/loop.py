@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import shoal
 from shoal.data.dataset import Array, Dataset
 from shoal.errors import ConfigError
 from shoal.train import sharding
-from shoal.train.checkpoints import Checkpoints, Progress
+from shoal.train.checkpoints import Checkpoints
 from shoal.train.config import Config
 from shoal.train.folder import RunFolder
 from shoal.train.learner import Learner
@@ -47,25 +47,18 @@ def run(config: Config, folder: RunFolder, algorithm: shoal.Algorithm, dataset: 
 @dataclasses.dataclass(frozen=True)
 class Batching:
     global_batch_size: int
-    accumulate: int  # at most train.accumulate, where the traced step closes a window by itself
+    accumulate: int
 
     @property
     def update_size(self) -> int:
         return self.global_batch_size * self.accumulate
 
 
-# Every rank calls it between updates, and all must return the same.
-Hook = Callable[[Progress, Batching], Batching]
-
-
 class Loop:
     """Creating one is a collective, which continues from the run's checkpoint if it has one."""
 
-    def __init__(
-        self, config: Config, learner: Learner, checkpoints: Checkpoints, hooks: Sequence[Hook] = ()
-    ) -> None:
+    def __init__(self, config: Config, learner: Learner, checkpoints: Checkpoints) -> None:
         self.config, self.learner, self.checkpoints = config, learner, checkpoints
-        self.hooks = hooks
         self.workforce = Workforce(config, learner, checkpoints)
         self.batching = Batching(learner.policies.global_batch_size, config.train.accumulate)
         self.progress = checkpoints.restore()
@@ -106,7 +99,7 @@ class Loop:
         with meetings.deferring_signals() if enabled else contextlib.nullcontext():
             self._start_measuring()
             while self.progress.step < self.last_step:
-                self._adapt(meetings)
+                self._adapt(meetings, reporter)
                 progress = self.progress
                 self._update()
                 reporter.advance()
@@ -130,8 +123,6 @@ class Loop:
                     if stop:
                         return stop
                     meetings.leave()
-                if progress.step < self.last_step:
-                    self._call_hooks()
         return 0
 
     def summary(self) -> dict[str, Any]:
@@ -153,8 +144,8 @@ class Loop:
         else:
             meter.skip()
 
-    def _adapt(self, meetings: Meetings) -> None:
-        """Let the policies look, and make the resize that they or a hook have asked for."""
+    def _adapt(self, meetings: Meetings, reporter: Reporter) -> None:
+        """Let the policies look, and make the resize that they have asked for."""
         policies = self.learner.policies
         changed = policies.look(self.progress.step)
         if shoal.is_spare():
@@ -166,6 +157,7 @@ class Loop:
             self._reading = None
         if changed:
             self.batching = Batching(policies.global_batch_size, policies.accumulate)
+            reporter.expect(self.last_step)
 
     def _warm_up(self) -> None:
         """Run the step once, with this spare's part of a batch when all have joined."""
@@ -246,16 +238,6 @@ class Loop:
         since = self.progress.row.get("step", 0)
         actions = "; ".join(str(a) for a in self.learner.policies.actions if a.step >= since)
         return dataclasses.asdict(self.batching) | ({"actions": actions} if actions else {})
-
-    def _call_hooks(self) -> None:
-        most = self.config.train.accumulate
-        for hook in self.hooks:
-            self.batching = hook(self.progress, self.batching)
-            if self.batching.global_batch_size < 1 or not 1 <= self.batching.accumulate <= most:
-                raise ConfigError(
-                    f"Cannot change to {self.batching}: a batch has 1 example or more, and an "
-                    f"update has 1 to train.accumulate={most} batches."
-                )
 
 
 def _is_multiple(step: int, period: int | None) -> bool:

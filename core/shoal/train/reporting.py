@@ -23,6 +23,9 @@ class Reporter:
     def log(self, row: Row) -> None:
         """Metrics have been measured."""
 
+    def expect(self, steps: int) -> None:
+        """With its present batches, the run will have this many updates."""
+
     def say(self, action: object) -> None:
         """A policy has acted."""
 
@@ -36,6 +39,9 @@ class _RootReporter(Reporter):
 
     def advance(self) -> None:
         self.bar.update()
+
+    def expect(self, steps: int) -> None:
+        self.bar.total = steps
 
     def say(self, action: object) -> None:
         self.bar.write(str(action))

@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from shoal import environment, plugins
 from shoal.checkpoint.archive import Archive
 from shoal.errors import CheckpointError, ConfigError
-from shoal.train.config import Config
+from shoal.train.config import Config, join_policies
 from shoal.train.continuity import check_same_run
 from shoal.train.folder import RunFolder
 
@@ -23,7 +23,7 @@ _ALTERNATIVES = [("epochs", "steps"), ("batch_size", "global_batch_size")]
 
 def expand(arguments: Sequence[str]) -> list[str]:
     """Hydra's arguments, such that a resumed run's settings and folder are the defaults."""
-    given = {_key(argument): argument.partition("=")[2] for argument in arguments}
+    given = {_key(argument): join_policies(argument).partition("=")[2] for argument in arguments}
     if given.get("resume", "null") == "null":
         return list(arguments)
     for refused in ("-m", "--multirun", "experiment", "hydra.run.dir"):
