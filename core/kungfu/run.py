@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kungfu.cmd import EPOCHS_FILE
+from kungfu.resizing import INITIAL
 from shoal import environment
 from shoal.cli import run_command, run_job
 from shoal.errors import ConfigError, WorkerError, suggest
@@ -32,6 +33,7 @@ on each of them.
   -nic NAME           the interface to use, whose address tells which host this is
   -self ADDRESS       which host this is
   -port N             where the first host waits for the others (38080)
+  -w                  allow resizing, with a spare in each of the hosts' other slots
   -allow-nvlink       show every worker all of its host's GPUs
   -auto-recover TIME  restart the job when a worker fails, or is frozen for this long
   -logdir FOLDER      keep each worker's output there
@@ -59,7 +61,8 @@ STRATEGIES = {
 _USED = set(re.findall(r"^  -([\w-]+)", USAGE, re.MULTILINE)) | {"h", "help"}
 # MPI picks the workers' ports, nothing logs in to another host, and the rest debug KungFu itself.
 _WITHOUT_EFFECT = {"port-range", "u", "q", "debug-port", "t0"}
-_ELASTIC = {"w", "k", "config-server", "builtin-config-port", "init-version", "elastic-mode"}
+# The program alone chooses the sizes, so these have no configuration server to set up.
+_ELASTIC = {"k", "config-server", "builtin-config-port", "init-version", "elastic-mode"}
 _SWITCHES = {"v", "q", "w", "k", "allow-nvlink", "h", "help"}
 _UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 
@@ -86,9 +89,8 @@ def _run(flags: dict[str, str], command: list[str]) -> None:
     if "h" in flags or "help" in flags:
         print(USAGE)
         return
-    for name in flags.keys() & _ELASTIC:
-        if _is_on(flags[name]):
-            raise ConfigError(f"Shoal has no configuration server to watch: drop -{name}.")
+    if flags.get("elastic-mode"):
+        raise ConfigError("Shoal resizes without restarting workers: drop -elastic-mode.")
     strategy = flags.get("strategy", "AUTO")
     if strategy not in STRATEGIES:
         raise ConfigError(f"There is no strategy {strategy}. {suggest(strategy, STRATEGIES)}")
@@ -98,6 +100,8 @@ def _run(flags: dict[str, str], command: list[str]) -> None:
     workers = _whole(flags.get("np", "1"), "-np")
     if flags.get("P"):
         workers = sum(host.slots for host in listed)
+    if _is_on(flags.get("w", "")):
+        workers = _with_spares(workers, listed, flags)
     own, interface = _find_self(listed, flags)
     patience = _seconds(flags.get("auto-recover", "0"))
     job = Job(
@@ -132,6 +136,17 @@ def _run(flags: dict[str, str], command: list[str]) -> None:
         if flags.get("logfile"):
             with Path(flags.get("logdir", ""), flags["logfile"]).open("a") as file:
                 print(verdict, file=file)
+
+
+def _with_spares(workers: int, listed: list[hosts.Host], flags: dict[str, str]) -> int:
+    if not listed:
+        raise ConfigError("-w starts a spare in each free slot: give the slots, as -H 127.0.0.1:4.")
+    if workers < 1:
+        raise ConfigError(f"-np is 1 or more, not {workers}.")
+    if flags.get("config-server"):
+        print("shoal: -config-server is not read, so only the program resizes", file=sys.stderr)
+    os.environ[INITIAL] = str(workers)
+    return max(workers, sum(host.slots for host in listed))
 
 
 def _hosts(flags: dict[str, str]) -> list[hosts.Host]:

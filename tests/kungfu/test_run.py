@@ -66,7 +66,8 @@ def test_a_hostfile_saved_on_windows(tmp_path):
             "-H 127.0.0.1:1,127.0.0.2:1 true",
             "Cannot tell which of 127.0.0.1, 127.0.0.2 is this host",
         ),
-        ("-w true", "drop -w"),
+        ("-w true", "give the slots"),
+        ("-elastic-mode reload true", "drop -elastic-mode"),
         ("-timeout 5 true", "not a duration"),
     ],
 )

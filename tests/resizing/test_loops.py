@@ -6,28 +6,13 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal import environment
-from shoal.resizing.roster import Dismissed
 from support.mpi import on_hosts
 from support.pool import Pool
+from support.resizing import elastically
 
 # The workers in each step.
 SIZES = [2, 2, 4, 4, 1, 1, 3, 3]
 ROWS = 12
-
-
-def elastically(function, *arguments):
-    """On a worker of a pool, which has all its workers again afterwards. A spare gives None."""
-    everyone, local_size = list(range(shoal.size())), shoal.local_size()
-    topology = shoal.world().topology
-    try:
-        return function(*arguments)
-    except Dismissed:
-        return None
-    finally:
-        shoal.world().set_members(everyone, topology)
-        environment.set_size(len(everyone), local_size)
-        shoal.barrier()
 
 
 def steps(sizes, **options):
@@ -66,6 +51,19 @@ def test_joiners_learn_the_position_the_state_and_the_topology(workers, over_mpi
             for step, n in enumerate(SIZES)
             if rank < n
         ]
+
+
+def follow_a_schedule():
+    policies, sizes = shoal.adapt(None, "size_schedule", schedule="1:2,3:2,2:2"), []
+    for step in shoal.elastic(range(6), workers=1):
+        sizes.append(shoal.all_reduce(1))
+        policies.look(step + 1)
+    return sizes, list(map(str, policies.actions))
+
+
+def test_a_policy_resizes_a_loop_and_joiners_get_its_state(workers):
+    first, second, third = workers(3).run(elastically, follow_a_schedule)
+    assert first[0] == [1, 1, 3, 3, 2, 2] and second[1] == first[1] and third is None
 
 
 def sleep_through(seconds):

@@ -15,6 +15,7 @@ from kungfu.tensorflow.monitoring import (
 )
 from kungfu.tensorflow.nccl import use_nccl
 from kungfu.tensorflow.reshaping import all_reduces, reshape_strategy
+from kungfu.tensorflow.resizing import resize, resize_cluster_from_url
 from kungfu.tensorflow.topology import (
     calc_stats,
     get_neighbour_mask,
@@ -53,6 +54,8 @@ __all__ = [
     "peer_info",
     "rank",
     "reshape_strategy",
+    "resize",
+    "resize_cluster_from_url",
     "round_robin",
     "run_barrier",
     "set_tree",

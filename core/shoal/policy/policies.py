@@ -24,6 +24,7 @@ from shoal.policy.clock import Clock
 from shoal.policy.plan import Plan
 from shoal.policy.policy import Policy
 from shoal.policy.training import Training, as_json
+from shoal.sync import living
 
 _KEPT_ACTIONS = 1000
 
@@ -55,7 +56,8 @@ def adapt(
             f"Say which policy {', '.join(options)} is for: shoal.create('policy', NAME, ...)."
         )
     built = [plugins.resolve("policy", policy, options) for policy in policies]
-    return Policies(target, built, batch_size, global_batch_size)
+    running = Policies(target, built, batch_size, global_batch_size)
+    return living.note(running) if target is None else running  # a target carries its own
 
 
 class Policies:

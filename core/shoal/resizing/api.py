@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from shoal import environment
 from shoal.comm.group import world
 from shoal.errors import ConfigError
+from shoal.policy.policies import Policies
 from shoal.sync import living
 
 if TYPE_CHECKING:  # it brings pydantic, which is slow to import
@@ -88,11 +89,14 @@ def max_workers() -> int:
 
 def living_parts(things: Sequence[Any]) -> "list[Part]":
     """A loop of bare collectives needs no TensorFlow."""
-    if not things:
-        return []
-    from shoal.resizing.parts import parts_of
+    from shoal.resizing.policies import Adapting
 
-    return parts_of(things)
+    parts: list[Part] = [Adapting(thing) for thing in things if isinstance(thing, Policies)]
+    if others := [thing for thing in things if not isinstance(thing, Policies)]:
+        from shoal.resizing.parts import parts_of
+
+        parts += parts_of(others)
+    return parts
 
 
 def _roster() -> "Roster | None":

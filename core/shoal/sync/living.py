@@ -1,4 +1,4 @@
-"""What `distribute` and `measure` have returned and is still in use, for a resize to carry."""
+"""The targets, meters and policies that are still in use, for a resize to carry."""
 
 import weakref
 from typing import Any, TypeVar

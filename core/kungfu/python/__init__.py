@@ -3,12 +3,15 @@
 import numpy as np
 
 import shoal
-from kungfu import interference
+from kungfu import interference, resizing
 
 current_rank = shoal.rank
 current_cluster_size = shoal.size
 current_local_rank = shoal.local_rank
 current_local_size = shoal.local_size
+detached = resizing.detached
+propose_new_size = resizing.propose_new_size
+resize = resizing.resize
 calc_stats = interference.calc_stats
 check_interference = interference.check_interference
 log_stats = interference.log_stats
@@ -27,8 +30,3 @@ def all_reduce_int_max(x: int) -> int:
 def uid() -> int:
     """A number that no other worker of the job has."""
     return shoal.rank()
-
-
-def detached() -> bool:
-    """Whether a resize has removed this worker. A job keeps its size, so it never has."""
-    return False
