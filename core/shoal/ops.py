@@ -199,7 +199,7 @@ def communicate(
     position, label = _place_in_session()
     traced = tf.inside_function() and tf.compat.v1.executing_eagerly_outside_functions()
     if traced and kind in _SHAPED_BY_SIZE:
-        _size_marker().read_value()
+        world_size()
     if kind in ("publish", "fetch") or (bypass is not None and bypass.catches_up):
         label = 0  # one op here must match another op there
     with tf.device(values[0].device) if in_place and values else contextlib.nullcontext():
@@ -295,8 +295,13 @@ def _eager_order() -> Any:
         return tf.Variable(0, dtype=tf.int64, trainable=False, name="shoal_order")
 
 
+def world_size() -> Tensor:
+    """The size when a function runs. Under XLA, reading it brings one compilation for each size."""
+    return tf.size(_size_marker().read_value())
+
+
 def follow_size() -> None:
-    """After a resize: have XLA compile anew the traces whose shapes depend on the world's size."""
+    """Tell `world_size` of a resize."""
     if _size_marker.cache_info().currsize:
         _size_marker().assign(tf.zeros(world().size))
 

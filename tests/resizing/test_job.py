@@ -16,7 +16,7 @@ from shoal.train.config import check
 from shoal.train.folder import RunFolder
 from support.commands import ROOT, SHOAL, run, succeed, write
 from support.mpi import on_hosts
-from support.resizing import elastically
+from support.resizing import run_elastic
 from support.runs import metrics
 
 SCHEDULE = ["policy=size_schedule", 'policy.schedule="2:3,4:3,1:3,3:3"']
@@ -57,7 +57,7 @@ def weights(path):
 def test_2_4_1_3_workers_match_one_at_a_fixed_global_batch(workers, tmp_path):
     fixed = [*SMALL, "train.steps=12", "train.global_batch_size=25"]
     job = prepare(f"hydra.run.dir={tmp_path / 'elastic'}", *fixed, *SCHEDULE, "max_workers=4")
-    workers(4).run(elastically, work, *job)
+    run_elastic(workers(4), work, *job)
     workers(1).run(work, *prepare(f"hydra.run.dir={tmp_path / 'one'}", *fixed, "workers=1"))
 
     for ours, expected in zip(*(weights(tmp_path / n) for n in ("elastic", "one")), strict=True):
@@ -79,7 +79,7 @@ def test_a_resumed_run_keeps_its_size_and_scales_its_rate(workers, tmp_path):
         [f"hydra.run.dir={tmp_path / 'parts'}", *given, "train.steps=5"],
         [f"resume={tmp_path / 'parts'}", "train.steps=12"],
     ):
-        workers(4).run(elastically, work, *prepare(*job))
+        run_elastic(workers(4), work, *prepare(*job))
     whole, parts = (
         json.loads((tmp_path / name / "summary.json").read_text()) for name in ("whole", "parts")
     )

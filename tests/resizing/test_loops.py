@@ -8,7 +8,7 @@ import pytest
 import shoal
 from support.mpi import on_hosts
 from support.pool import Pool
-from support.resizing import elastically
+from support.resizing import run_elastic
 
 # The workers in each step.
 SIZES = [2, 2, 4, 4, 1, 1, 3, 3]
@@ -42,7 +42,7 @@ def count():
 
 @pytest.mark.parametrize("hosts", ["aaaa", "aabb"])
 def test_joiners_learn_the_position_the_state_and_the_topology(workers, over_mpi, hosts):
-    results = (workers(4) if hosts == "aaaa" else over_mpi).run(elastically, count)
+    results = run_elastic((workers(4) if hosts == "aaaa" else over_mpi), count)
     assert results[3] is None
     for rank, (seen, topology) in enumerate(results[:3]):
         assert topology == "Ring"
@@ -62,7 +62,7 @@ def follow_a_schedule():
 
 
 def test_a_policy_resizes_a_loop_and_joiners_get_its_state(workers):
-    first, second, third = workers(3).run(elastically, follow_a_schedule)
+    first, second, third = run_elastic(workers(3), follow_a_schedule)
     assert first[0] == [1, 1, 3, 3, 2, 2] and second[1] == first[1] and third is None
 
 
@@ -76,7 +76,7 @@ def sleep_through(seconds):
 
 
 def test_spares_use_no_core_and_have_no_timeout(own_workers):
-    used = own_workers(4, SHOAL_TIMEOUT="1.5").run(elastically, sleep_through, 2.5)
+    used = run_elastic(own_workers(4, SHOAL_TIMEOUT="1.5"), sleep_through, 2.5)
     assert max(used) < 0.25
 
 
@@ -96,7 +96,7 @@ def be_refused():
 
 
 def test_what_cannot_work_is_refused_and_changes_nothing(workers):
-    for messages, total in workers(3).run(elastically, be_refused):
+    for messages, total in run_elastic(workers(3), be_refused):
         remedies = ["shoal.elastic", "from 1", "from 1", "--max-workers 4", "such as auto"]
         assert [remedy in text for remedy, text in zip(remedies, messages, strict=True)] == [1] * 5
         assert total == 3
@@ -113,7 +113,7 @@ def test_workers_that_ask_for_different_sizes_hear_so(workers):
             disagree()
         return shoal.size()
 
-    assert workers(3).run(elastically, attempt) == [3, 3, 3]
+    assert run_elastic(workers(3), attempt) == [3, 3, 3]
 
 
 def train(sizes, algorithm, mode, options):
@@ -143,14 +143,14 @@ def test_2_4_1_3_workers_match_one_process(workers, over_mpi, where):
     from support import training
 
     pool = workers(4) if where == "host" else over_mpi
-    results = pool.run(elastically, train, SIZES, "sync_sgd", "graph", {})
+    results = run_elastic(pool, train, SIZES, "sync_sgd", "graph", {})
     training.assert_match([values for values, _ in results[:3]], train(None, None, "eager", {}))
 
 
 def test_a_compiled_gather_follows_the_size(workers):
     from support import training
 
-    results = workers(4).run(elastically, train, [2, 3] * 4, "top_k", "xla", {"density": 1})
+    results = run_elastic(workers(4), train, [2, 3] * 4, "top_k", "xla", {"density": 1})
     training.assert_match([values for values, _ in results[:3]], train(None, None, "eager", {}))
 
 
@@ -190,7 +190,7 @@ SUMMED = ("per_worker/error", "per_worker/examples")
 
 
 def check_carried(pool, algorithm):
-    results = pool.run(elastically, carry, algorithm, OPTIONS.get(algorithm, {}))
+    results = run_elastic(pool, carry, algorithm, OPTIONS.get(algorithm, {}))
     looks, traces = results[0]
     assert traces == results[1][1] <= 2  # TensorFlow traces twice where variables are created
     assert [len(look["weights"]) for look in looks] == [2, 4, 4, 1, 1, 3, 3, 2, 2]
@@ -239,4 +239,4 @@ def fit(sizes):
 def test_fit_resizes_between_epochs(workers):
     from support import training
 
-    training.assert_match(workers(3).run(elastically, fit, [2, 1, 3]), fit(None))
+    training.assert_match(run_elastic(workers(3), fit, [2, 1, 3]), fit(None))

@@ -1,12 +1,21 @@
 """Lets the shared workers run an elastic loop."""
 
+import sys
+
+import cloudpickle
+
 import shoal
 from shoal import environment
 from shoal.resizing.roster import Dismissed
 
 
-def elastically(function, *arguments):
-    """On a worker of a pool, which has all its workers again afterwards. A spare gives None."""
+def run_elastic(pool, function, *arguments):
+    """`pool.run`, after which the pool has all its workers again. A spare's result is None."""
+    cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
+    return pool.run(_and_rejoin, function, *arguments)
+
+
+def _and_rejoin(function, *arguments):
     everyone, local_size = list(range(shoal.size())), shoal.local_size()
     topology = shoal.world().topology
     try:

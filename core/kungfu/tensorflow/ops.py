@@ -15,7 +15,7 @@ from kungfu.tensorflow.monitoring import (
 )
 from kungfu.tensorflow.nccl import use_nccl
 from kungfu.tensorflow.reshaping import all_reduces, reshape_strategy
-from kungfu.tensorflow.resizing import resize, resize_cluster_from_url
+from kungfu.tensorflow.resizing import cluster_size, resize, resize_cluster_from_url
 from kungfu.tensorflow.topology import (
     calc_stats,
     get_neighbour_mask,
@@ -97,10 +97,6 @@ def consensus(t: Any) -> Any:
 
 def rank() -> Any:
     return tf.constant(shoal.rank())
-
-
-def cluster_size() -> Any:
-    return tf.constant(shoal.size())
 
 
 def peer_info() -> tuple[Any, Any]:

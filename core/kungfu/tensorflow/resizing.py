@@ -2,10 +2,22 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 import shoal
 from kungfu import resizing
+from kungfu.tensorflow.topology import between_collectives
+from shoal import ops
+
+
+def cluster_size() -> Any:
+    """The size when the op runs."""
+    if tf.executing_eagerly():
+        return tf.constant(shoal.size())
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        return ops.world_size()
+    return tf.reshape(tf.numpy_function(lambda: np.int32(shoal.size()), [], tf.int32), ())
 
 
 def resize(n: Any) -> Any:
@@ -19,10 +31,5 @@ def resize_cluster_from_url() -> Any:
 
 
 def _resize(*size: Any) -> tuple[Any, ...]:
-    if tf.executing_eagerly():
-        return tuple(map(tf.constant, resizing.resize(*size)))
-    # The barriers give the call into Python a place in the order of the graph's collectives.
-    with tf.control_dependencies([shoal.barrier()]):
-        results = tf.numpy_function(resizing.resize, size, [tf.bool, tf.bool])
-    with tf.control_dependencies(results), tf.control_dependencies([shoal.barrier()]):
-        return tuple(tf.reshape(result, ()) for result in results)
+    outcome = between_collectives(lambda *n: np.array(resizing.resize(*n)), size, tf.bool)
+    return tuple(tf.unstack(outcome, 2))

@@ -31,7 +31,7 @@ def monitored_all_reduce(t: Any, tree: Any = None, op: str = "sum") -> Any:
         finally:
             shoal.set_topology(usual)
 
-    return tf.ensure_shape(_between_collectives(reduce, [t, tree], t.dtype), t.shape)
+    return tf.ensure_shape(between_collectives(reduce, [t, tree], t.dtype), t.shape)
 
 
 def get_peer_latencies(local_step: Any = None) -> Any:
@@ -40,7 +40,7 @@ def get_peer_latencies(local_step: Any = None) -> Any:
     def measure() -> Any:
         return 2 * shoal.measure_links()[shoal.rank()].astype(np.float32)
 
-    return tf.ensure_shape(_between_collectives(measure, [], tf.float32), [None])
+    return tf.ensure_shape(between_collectives(measure, [], tf.float32), [None])
 
 
 def global_minimum_spanning_tree(self_weights: Any) -> Any:
@@ -87,10 +87,10 @@ def _acting(action: Callable[..., None], *inputs: Any) -> Any:
         action(*values)
         return True
 
-    return _between_collectives(act, inputs, tf.bool)
+    return between_collectives(act, inputs, tf.bool)
 
 
-def _between_collectives(function: Callable[..., Any], inputs: Sequence[Any], dtype: Any) -> Any:
+def between_collectives(function: Callable[..., Any], inputs: Sequence[Any], dtype: Any) -> Any:
     if tf.executing_eagerly():
         return tf.constant(function(*map(np.asarray, inputs)), dtype)
     # The barriers give the call into Python a place in the order of the graph's collectives.

@@ -121,6 +121,8 @@ def start(conditions: "Conditions", group: Group, seed: int = 0) -> Network | No
     description = conditions.describe(group.size)
     if not description and _current is None:
         return None
+    if group.size < group.widest_cluster.size:
+        raise ConfigError("Spares need the network too: call shoal.emulate before shoal.elastic.")
     if joined := mpi.membership():
         conditions.check_job(joined.cluster)
     file = (

@@ -24,7 +24,7 @@ def parts_of(things: Sequence[Any]) -> list[Part]:
     in_models = [synchronizer for model in models for synchronizer in model.synchronizers()]
     return [
         *(
-            Trained(target)
+            _OfScript(target)
             for target in targets
             if DistributedModel.of(target) or synchronizers_of(target, "resize")[0] not in in_models
         ),
@@ -67,6 +67,16 @@ class Trained(Part):
     def _started(self) -> list[Replica]:
         replicas = (replica for s in self.synchronizers for replica in s.replicas)
         return [replica for replica in replicas if replica.worker.has_started()]
+
+
+class _OfScript(Trained):
+    def check(self, workers: int) -> None:
+        super().check(workers)
+        if any(synchronizer.bypass for synchronizer in self.synchronizers):
+            raise ConfigError(
+                "A bypassed straggler may be in another step of your loop. Leave the bypass out, "
+                "or use shoal train, which has both."
+            )
 
 
 class Measured(Part):

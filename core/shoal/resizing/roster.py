@@ -96,7 +96,7 @@ class Roster:
 
     def open(self, workers: int) -> None:
         """A collective: leave `workers`. Each spare is a world of its own, where it can warm up."""
-        if self._check(workers) == self.limit:
+        if (workers := self._check(workers)) == self.limit:
             return
         state = self._capture()
         arrays = hand_over(state, self.limit, workers)
@@ -148,9 +148,10 @@ class Roster:
         elif self._rank == 0:
             self._call(range(self._world.size, self.limit), None)
 
-    def _check(self, workers: Any) -> int:
-        if isinstance(workers, bool) or not isinstance(workers, numbers.Integral) or workers < 1:
-            raise ConfigError(f"A number of workers is a whole number from 1, not {workers!r}.")
+    def _check(self, given: Any) -> int:
+        if isinstance(given, bool) or not isinstance(given, numbers.Integral) or int(given) < 1:
+            raise ConfigError(f"A number of workers is a whole number from 1, not {given!r}.")
+        workers = int(given)
         if workers > self.limit:
             raise ConfigError(
                 f"Cannot resize to {workers} workers: there are {self.limit} processes, with the "
@@ -158,7 +159,7 @@ class Roster:
                 f"{workers}, and use one elastic loop: the spares end with it."
             )
         if workers == self._world.size:
-            return int(workers)
+            return workers
         refusal = f"Cannot resize from {self._world.size} to {workers} workers"
         if mesh().data is not self._world:
             raise ConfigError(
@@ -178,7 +179,7 @@ class Roster:
                 part.check(workers)
         except ConfigError as error:
             raise ConfigError(f"{refusal}. {error}") from None
-        return int(workers)
+        return workers
 
     def _pack_topology(self) -> bytes | None:
         if (topology := self._world.topology) is self._first_topology:
