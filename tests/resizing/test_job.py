@@ -66,9 +66,9 @@ def test_2_4_1_3_workers_match_one_at_a_fixed_global_batch(workers, tmp_path):
     assert [row["workers"] for row in rows] == SIZES
     for key in ("samples", "train_loss"):
         assert [row[key] for row in rows] == pytest.approx([row[key] for row in oracle], 1e-5)
-    # An all-reduce sends the model 2 (n - 1) times, or n (n - 1) if all send it to all.
+    # An all-reduce sends the model 2 (n - 1) times. Votes and policies add a few bytes.
     sent = np.diff([0, *(row["bytes_sent"] for row in rows)]) / (4 * 7850)
-    assert all(2 * (n - 1) <= x <= 1.05 * n * (n - 1) for n, x in zip(SIZES, sent, strict=True))
+    assert sent.tolist() == pytest.approx([2 * (n - 1) for n in SIZES], abs=0.05)
 
 
 def test_a_resumed_run_keeps_its_size_and_scales_its_rate(workers, tmp_path):
