@@ -71,6 +71,7 @@ def test_2_4_1_3_workers_match_one_at_a_fixed_global_batch(workers, tmp_path):
     assert sent.tolist() == pytest.approx([2 * (n - 1) for n in SIZES], abs=0.05)
 
 
+@pytest.mark.wide
 def test_a_resumed_run_keeps_its_size_and_scales_its_rate(workers, tmp_path):
     given = [*SMALL, *SCHEDULE, "max_workers=4", "optimizer=sma", "schedule.scale=linear"]
     given += ["inner.learning_rate=0.01", "train.batch_size=5", "measure.timeline=true"]
@@ -124,7 +125,7 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ["shoal", pytest.param("mpiexec", marks=pytest.mark.wide)])
 @pytest.mark.parametrize(
     ("ending", "lines"), [("finish", "1 2 1 2 end0 end1"), ("break", "1 2 1 end0")]
 )
@@ -140,6 +141,19 @@ def test_a_spares_death_ends_the_job(tmp_path):
     program = write(tmp_path / "program.py", PROGRAM)
     result = run(*LAUNCHERS["shoal"], sys.executable, program, "kill", timeout=60)
     assert result.returncode != 0 and "was killed by signal 9" in result.stderr
+
+
+@pytest.mark.wide
+def test_the_job_resizes_with_a_bypass_and_accumulation(workers, tmp_path):
+    policies = [
+        "policy=size_schedule+bypass_stragglers",
+        "policy.size_schedule.schedule='2:3,3:3,1:3'",
+    ]
+    given = [*SMALL, *policies, "max_workers=3", "train.steps=9", "train.accumulate=2"]
+    run_elastic(workers(3), work, *prepare(f"hydra.run.dir={tmp_path / 'run'}", *given))
+    rows = metrics(tmp_path / "run")
+    assert [row["workers"] for row in rows] == [2] * 3 + [3] * 3 + [1] * 3
+    assert rows[-1]["samples"] == 2 * 32 * 18
 
 
 @pytest.mark.slow

@@ -75,6 +75,7 @@ def sleep_through(seconds):
     return time.process_time() - start
 
 
+@pytest.mark.wide
 def test_spares_use_no_core_and_have_no_timeout(own_workers):
     used = run_elastic(own_workers(4, SHOAL_TIMEOUT="1.5"), sleep_through, 2.5)
     assert max(used) < 0.25
@@ -147,6 +148,7 @@ def test_2_4_1_3_workers_match_one_process(workers, over_mpi, where):
     training.assert_match([values for values, _ in results[:3]], train(None, None, "eager", {}))
 
 
+@pytest.mark.wide
 def test_a_compiled_gather_follows_the_size(workers):
     from support import training
 
@@ -236,6 +238,7 @@ def fit(sizes):
     return training.values(model.weights)
 
 
+@pytest.mark.wide
 def test_fit_resizes_between_epochs(workers):
     from support import training
 

@@ -7,6 +7,7 @@ import cloudpickle
 import shoal
 from shoal import environment
 from shoal.resizing.roster import Dismissed
+from shoal.sync import living
 
 
 def run_elastic(pool, function, *arguments):
@@ -18,6 +19,7 @@ def run_elastic(pool, function, *arguments):
 def _and_rejoin(function, *arguments):
     everyone, local_size = list(range(shoal.size())), shoal.local_size()
     topology = shoal.world().topology
+    living._things.clear()  # earlier tests' models
     try:
         return function(*arguments)
     except Dismissed:
