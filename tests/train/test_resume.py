@@ -92,7 +92,7 @@ def work(config, folder, plugin_path, hook):
 
     from shoal.train import loop
 
-    seen, stock = [], loop.Learner.train
+    seen, stock, topology = [], loop.Learner.train, shoal.world().topology
 
     def record(learner, inputs, labels):
         seen.extend((inputs[:, 0] * 128).astype(int).tolist())
@@ -124,6 +124,7 @@ def work(config, folder, plugin_path, hook):
             return str(ending), seen
         finally:
             disable_op_determinism()
+            shoal.set_topology(topology)  # a policy may have changed it
     return "finished", seen
 
 
