@@ -67,7 +67,7 @@ def test_a_given_tree_chooses_the_number_of_workers_and_a_failure_sets_the_statu
     file.write_text(file.read_text().replace("return 5", "return 0"))
     empty = run(*SHOAL, "check", "dataset=stuck", SHOAL_PLUGIN_PATH=tmp_path)
     assert (empty.returncode, empty.stderr) == (1, "shoal: dataset stuck failed: sizes.\n")
-    assert re.findall(r"^  (FAILED|not run)", empty.stdout, re.M) == ["FAILED", *["not run"] * 4]
+    assert re.findall(r"^  (FAILED|not run)", empty.stdout, re.M) == ["FAILED", *["not run"] * 5]
 
 
 def test_a_topology_is_planned_for_a_cluster_of_a_thousand_workers():

@@ -25,14 +25,14 @@ def load_datasets(
     padded: bool = False,
 ) -> MnistDataSets:
     """Images are 28 x 28, or 32 x 32 x 1 if padded. The files may be gzipped."""
-    splits = shoal.create("dataset", "mnist", path=data_dir).splits
+    dataset = shoal.create("dataset", "mnist", path=data_dir)
 
-    def prepare(images: shoal.Array, labels: shoal.Array) -> DataSet:
-        if padded:
-            images = np.pad(images[..., None], [(0, 0), (2, 2), (2, 2), (0, 0)])
+    def prepare(split: shoal.Split) -> DataSet:
+        images, labels = dataset.examples(split, np.arange(dataset.length(split)))
+        images = np.pad(images, [(0, 0), (2, 2), (2, 2), (0, 0)]) if padded else images[..., 0]
         return DataSet(
-            images / np.float32(255) if normalize else images.copy(),
-            np.eye(10, dtype=np.float32)[labels] if one_hot else labels.copy(),
+            images if normalize else np.rint(images * 255).astype(np.uint8),
+            np.eye(10, dtype=np.float32)[labels] if one_hot else labels,
         )
 
-    return MnistDataSets(prepare(*splits["train"]), prepare(*splits["test"]))
+    return MnistDataSets(prepare("train"), prepare("test"))
