@@ -14,7 +14,6 @@ from statistics import median
 import keras
 import numpy as np
 import tensorflow as tf
-from shoal.garbage import collect_rarely
 
 import shoal
 
@@ -22,7 +21,6 @@ STEPS = 6  # at each size
 
 
 def main(algorithm: str = "sync_sgd", turns: str = "10") -> None:
-    collect_rarely()
     most = shoal.max_workers()
     model = shoal.create("model", "cnn").build((28, 28, 1), 10)
     optimizer = shoal.distribute(keras.optimizers.Adam(), algorithm)
