@@ -37,6 +37,7 @@ def test_the_training_loop_ends_with_identical_replicas(tmp_path):
     assert "is late" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_benchmark_reports_each_workers_rate(tmp_path):
     result = run_with_a_straggler("images_per_second", tmp_path)
     assert sorted(re.findall(r"on rank (\d): [1-9]", result.stdout)) == ["0", "1"]

@@ -138,7 +138,10 @@ def test_workers_that_disagree_get_an_error(own_workers, tmp_path, fault, messag
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("os._exit(0)", "rank 1 exited"), ("time.sleep(99)", "has waited 2 s for rank 1")],
+    [
+        ("os._exit(0)", "rank 1 exited"),
+        pytest.param("time.sleep(99)", "has waited 2 s for rank 1", marks=pytest.mark.slow),
+    ],
 )
 def test_a_dead_or_silent_worker_is_an_error(fault, message):
     program = (

@@ -8,6 +8,8 @@ from support.pool import Pool
 from support.stragglers import hold
 from support.training import in_mode
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pool():

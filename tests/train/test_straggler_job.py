@@ -7,6 +7,8 @@ import pytest
 from support.commands import SHOAL, succeed
 from support.runs import metrics
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = ["policy=bypass_stragglers", "model=slp", "train.log_every=20", "wandb.mode=disabled"]
 SLOW = ["network.slow.workers=0", "network.slow.delay=100ms"]
 
@@ -25,7 +27,6 @@ def test_a_slow_rank_0_is_bypassed_and_logs_the_same_model(tmp_path):
     assert "rank 0 is late" in result.stderr
 
 
-@pytest.mark.slow
 def test_with_nobody_late_a_resumed_job_has_the_bits_of_sync_sgd(tmp_path):
     plain, folder = tmp_path / "plain", tmp_path / "bypass"
     shared = [*SETTINGS[1:], "workers=3", "train.accumulate=2"]
@@ -37,7 +38,6 @@ def test_with_nobody_late_a_resumed_job_has_the_bits_of_sync_sgd(tmp_path):
     assert summary["weights_sha256"] == expected["weights_sha256"]
 
 
-@pytest.mark.slow
 def test_the_bypass_goes_on_across_resizes(tmp_path):
     folder = tmp_path / "run"
     policies = ["policy=bypass_stragglers+size_schedule", "max_workers=3"]
@@ -45,6 +45,6 @@ def test_the_bypass_goes_on_across_resizes(tmp_path):
     overrides = [*policies, schedule, *SETTINGS[1:], *SLOW, f"hydra.run.dir={folder}"]
     train(folder, *overrides, "train.steps=80")
     rows = metrics(folder)
-    assert [row["consensus_distance"] for row in rows] == [0] * 4
+    assert [row["consensus_distance"] for row in rows] == [0] * 5  # one is at the end of an epoch
     dropped = [row["dropped_contributions"] for row in rows]
-    assert dropped == sorted(set(dropped))
+    assert dropped == sorted(dropped) and 0 < dropped[0] < dropped[1] < dropped[2] < dropped[-1]

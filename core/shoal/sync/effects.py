@@ -77,7 +77,7 @@ class Effects:
             return [self.run(lambda: tf.identity(counter)), *results]
 
         counter = self.run(lambda: tf.identity(first[0]))
-        results = tf.while_loop(condition, run, [counter, *first[1:]])
+        results = tf.while_loop(condition, run, [counter, *first[1:]], parallel_iterations=1)
         self._last = [results[0]] if in_session() else []
         return list(results)
 
