@@ -146,10 +146,15 @@ def fit(folder, lengths, stop_at=None, accumulate=1, **options):
             if shoal.rank() == 1 and self.batches == stop_at:
                 self.model.stop_training = True
 
+    class Meeting(shoal.Policy):
+        every = 10
+
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input((1,)), layer])
     model.compile(keras.optimizers.SGD(0.05), "mse", **options)
     bypass = shoal.bypass_stragglers(shoal.distribute(model, accumulate=accumulate))
+    if len(set(lengths)) > 1:
+        shoal.adapt(model, Meeting())  # whose looks need the workers that are out of data too
     ones, late = np.ones((lengths[shoal.rank()], 1), "f"), Late()
     replicas = []
     settle = model._shoal.settle  # which would hide a difference, by averaging
