@@ -237,7 +237,8 @@ def test_an_old_run_is_never_overwritten(headline):
 )
 def test_bad_input_gets_one_message_and_leaves_no_run(tmp_path, overrides, message):
     for name in ("images-idx3", "labels-idx1"):
-        write(tmp_path / f"cut/train-{name}-ubyte", "\0\0")
+        for split in ("train", "t10k"):
+            write(tmp_path / f"cut/{split}-{name}-ubyte", "\0\0")
     result = run(*SHOAL, "train", *overrides.split(), cwd=tmp_path)
     assert result.returncode == 1
     assert message in result.stderr

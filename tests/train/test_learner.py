@@ -22,6 +22,7 @@ def configured(*overrides):
     del settings.defaults, settings.hydra
     choices = {"optimizer": "sync_sgd", "topology": "auto", "dataset": "own", "model": "own"}
     names = [f"{kind}.name={name}" for kind, name in choices.items()]
+    names += ["policy.name=none", "workers=2"]
     settings.merge_with_dotlist([*names, "inner.name=SGD", "inner.learning_rate=0.5", *overrides])
     return check(OmegaConf.to_container(settings))
 

@@ -47,7 +47,9 @@ def test_reading_ahead_gives_each_batch_its_own_examples():
 )
 def test_labels_that_are_not_class_numbers_are_refused(labels, message):
     def giving(labels):
-        return SimpleNamespace(classes=3, examples=lambda *_: (np.ones((2, 4)), labels))
+        return SimpleNamespace(
+            classes=3, label_shape=(), examples=lambda *_: (np.ones((2, 4)), labels)
+        )
 
     with pytest.raises(shoal.DataError, match=message):
         sharding.examples(giving(labels), "train", np.arange(2))

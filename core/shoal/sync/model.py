@@ -226,12 +226,22 @@ class DistributedModel:
         return logs if as_dict else self.model._flatten_metrics_in_order(logs)
 
 
+def _inherited(name: str) -> Callable[..., Any]:
+    """Looked up in each call, because the split layers may patch a base class later."""
+
+    @functools.wraps(getattr(keras.Model, name))
+    def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(super(keras.Model, model), name)(*args, **kwargs)
+
+    return method
+
+
 @functools.cache
 def _install() -> None:
     """Hook the base class, so that a subclass's own `fit` reaches Shoal through `super()`."""
 
     def hook(name: str, replacement: Callable[..., Any]) -> None:
-        stock = getattr(keras.Model, name)
+        stock = vars(keras.Model).get(name) or _inherited(name)
         signature = inspect.signature(stock)
 
         @functools.wraps(stock)

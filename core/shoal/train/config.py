@@ -276,19 +276,21 @@ def unknown_key(key: str, settings: Mapping[str, Any]) -> ConfigError:
     last = _SYNONYMS.get(last, last)
     # The same word in another section comes first, then the keys beside it.
     candidates = {name for name in known if name.rpartition(".")[2] == last}
-    if candidates and (section != "policy" or JOIN in settings["policy"]["name"]):
+    is_plugin = section in plugins.KINDS and JOIN not in settings[section]["name"]
+    others = plugins.having_option(section, last) if is_plugin else []
+    if candidates and not others and not (is_plugin and section == "policy"):
         return ConfigError(
             f"There is no setting {key}. Did you mean {' or '.join(sorted(candidates))}?"
         )
     if section in settings:
         known = {name for name in known if name.startswith(f"{section}.")}
-    if section in plugins.KINDS and JOIN not in settings[section]["name"]:
+    if is_plugin:
         # A name clash or a broken file is the real reason why a plugin has no options.
         plugins.describe(plugins.find(section, settings[section]["name"]))
         options = [name.partition(".")[2] for name in known]
         plugin = f"{section} {settings[section]['name']}"
         hint = suggest(last, options)
-        if others := plugins.having_option(section, last):
+        if others:
             hint = f"It is an option of {' and '.join(f'{section}={name}' for name in others)}."
         return ConfigError(f"{plugin} has no option '{last}'. {hint}")
     return ConfigError(f"There is no setting {key}. {suggest(key, known)}")
