@@ -14,7 +14,7 @@ namespace shoal {
 // One thread sends and receives. Another may call advance() at the same time.
 class Channels {
  public:
-  static constexpr size_t kBufferBytes = (256 + 4) << 10;
+  static constexpr size_t kBufferBytes = (512 + 4) << 10;
 
   // A send that MPI has not finished with.
   struct Sending {

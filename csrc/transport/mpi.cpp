@@ -11,7 +11,8 @@ namespace {
 constexpr size_t kStagingBytes = 16 << 20;
 constexpr size_t kDepth = 16;
 constexpr size_t kLag = 2;
-constexpr size_t kSegmentBytes = 256 << 10;
+// Each long message costs MPI a handshake. Longer ones than this gain nothing, and leave the cache.
+constexpr size_t kSegmentBytes = 512 << 10;
 // After this, the network's thread finishes a collective's last sends.
 constexpr std::chrono::microseconds kFlush{500};
 // How often an idle rank looks for a message from another host.
