@@ -18,6 +18,9 @@ class Share:
             "OMP_NUM_THREADS": str(self.threads),
             "TF_NUM_INTRAOP_THREADS": str(self.threads),
             "TF_NUM_INTEROP_THREADS": str(2 if networked else min(self.threads, 2)),
+            # Or else glibc may hand a step's buffers back to the kernel, and fault them in again.
+            "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+            "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
         }
 
 
