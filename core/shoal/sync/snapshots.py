@@ -140,8 +140,10 @@ def _check(named: Mapping[str, Variable], arrays: Arrays) -> None:
 
 
 def values_of(tensors: Sequence[Any], session: Any) -> list[Any]:
-    values = _session(session).run(list(tensors)) if in_session() else [t.numpy() for t in tensors]
-    return list(map(np.asarray, values))
+    if in_session():
+        return list(map(np.asarray, _session(session).run(list(tensors))))
+    # A variable's own numpy() runs a second op.
+    return [np.asarray((t.value() if isinstance(t, tf.Variable) else t).numpy()) for t in tensors]
 
 
 def _assign(variables: Sequence[Variable], values: Sequence[Any], session: Any) -> None:
