@@ -40,7 +40,9 @@ def default_topology(workers):
         workers(size).run(shoal.set_topology, "auto")
 
 
-@pytest.mark.parametrize("size", range(1, 9))
+@pytest.mark.parametrize(
+    "size", [*range(1, 6), *(pytest.param(n, marks=pytest.mark.wide) for n in (6, 7, 8))]
+)
 def test_every_topology_runs_every_collective_at_every_length(workers, own_workers, size):
     def check(topologies):
         cases = []

@@ -15,6 +15,7 @@ SUM = [
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.wide
 def test_every_strategy_runs(strategy):
     lines = succeed(KUNGFU_RUN, "-np", "3", "-strategy", strategy, *SUM).stdout.splitlines()
     assert sorted(lines) == [f"[{rank}] 3 {STRATEGIES[strategy]}" for rank in range(3)]

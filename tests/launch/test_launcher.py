@@ -54,7 +54,7 @@ def test_workers_get_their_ranks_arguments_and_labelled_lines(tmp_path):
 
 
 @pytest.mark.parametrize("others", ["shoal.all_reduce(np.ones(10**6))", "time.sleep(100)"])
-@pytest.mark.parametrize("joined", [False, True])
+@pytest.mark.parametrize("joined", [pytest.param(False, marks=pytest.mark.wide), True])
 @pytest.mark.parametrize(
     ("fault", "verdict", "traced"),
     [

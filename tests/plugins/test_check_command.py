@@ -47,6 +47,7 @@ def test_a_wrong_command_is_refused_before_any_worker_starts(arguments, message)
         command.check(arguments.split(), workers=3, timeout=10)
 
 
+@pytest.mark.wide
 def test_a_given_tree_chooses_the_number_of_workers_and_a_failure_sets_the_status(tmp_path):
     source = """
         import time, shoal

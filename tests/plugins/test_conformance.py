@@ -50,6 +50,7 @@ def test_a_topology_conforms(workers, name):
 @pytest.mark.parametrize(
     ("kind", "name"), [(kind, n) for kind in ("dataset", "model") for n in plugins.names(kind)]
 )
+@pytest.mark.wide
 def test_a_dataset_or_a_model_conforms(tmp_path, kind, name):
     small = options(kind, name, {"blocks": 1, "depth": 1})
     assert_passes(None, kind, name, samples.options(name, tmp_path) if kind == "dataset" else small)

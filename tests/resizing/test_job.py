@@ -54,6 +54,7 @@ def weights(path):
     return [array for name, array in sorted(arrays.items()) if name.startswith("model/")]
 
 
+@pytest.mark.wide
 def test_2_4_1_3_workers_match_one_at_a_fixed_global_batch(workers, tmp_path):
     fixed = [*SMALL, "train.steps=12", "train.global_batch_size=25"]
     job = prepare(f"hydra.run.dir={tmp_path / 'elastic'}", *fixed, *SCHEDULE, "max_workers=4")

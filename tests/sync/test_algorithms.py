@@ -156,6 +156,7 @@ def test_a_fetch_is_always_one_whole_version(workers):
     assert min(workers(3).run(work)) > 100
 
 
+@pytest.mark.wide
 def test_nobody_waits_for_a_frozen_or_finished_worker(tmp_path):
     script = """
         import os, signal, keras, psutil, tensorflow as tf, time, shoal

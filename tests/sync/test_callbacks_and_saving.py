@@ -142,6 +142,7 @@ def test_rank_0_alone_may_validate_add_logs_and_be_slow(workers):
     assert_agree(workers(3).run(work))
 
 
+@pytest.mark.wide
 def test_evaluating_on_rank_0_only_ends_the_job_with_the_remedy(tmp_path):
     script = """
         import keras, numpy as np, shoal
@@ -180,6 +181,7 @@ def test_files_are_written_once_and_hold_the_evaluated_model(workers, tmp_path):
         assert loss == pytest.approx(losses[0][epoch], 1e-5)
 
 
+@pytest.mark.wide
 def test_a_saved_model_opens_without_shoal(workers, tmp_path):
     def work():
         model = network(
@@ -203,7 +205,9 @@ def test_a_saved_model_opens_without_shoal(workers, tmp_path):
 
 
 @pytest.mark.parametrize("variant", ["plain", "mixed precision", "plugin"])
-@pytest.mark.parametrize("pause", [1, 4])  # in the warm-up, and in the decay
+@pytest.mark.parametrize(
+    "pause", [pytest.param(1, marks=pytest.mark.wide), 4]
+)  # in the warm-up, and in the decay
 def test_saving_and_loading_continues_exactly(workers, tmp_path, variant, pause):
     class Late(shoal.Algorithm):
         """Depends on the number of updates."""

@@ -434,6 +434,7 @@ def test_dropout_masks_differ_by_rank_and_repeat_with_the_seed(workers, tmp_path
 
 
 @pytest.mark.parametrize("algorithm", ["sma", "pair_averaging"])
+@pytest.mark.wide
 def test_other_algorithms_end_each_fit_with_one_model(workers, algorithm):
     def work():
         model = compiled(

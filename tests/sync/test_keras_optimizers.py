@@ -62,7 +62,10 @@ def oracle_of(name, size):
     return train(network(), OPTIMIZERS[name](), [joined(step, size) for step in range(6)])
 
 
-@pytest.mark.parametrize(("mode", "size"), [("graph", 2), ("graph", 3), ("xla", 3), ("eager", 3)])
+@pytest.mark.parametrize(
+    ("mode", "size"),
+    [pytest.param("graph", 2, marks=pytest.mark.wide), ("graph", 3), ("xla", 3), ("eager", 3)],
+)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_workers_match_the_oracle_and_each_other(workers, name, mode, size):
     def work():

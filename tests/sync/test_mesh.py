@@ -104,6 +104,7 @@ assert "shoal" not in sys.modules and model.count_params() == 146
 """
 
 
+@pytest.mark.wide
 def test_fit_matches_and_saves_a_whole_stock_model(workers, tmp_path):
     path = tmp_path / "model.keras"
 

@@ -52,6 +52,7 @@ def train(optimizer, variables, batches, mode):
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.wide
 def test_workers_with_accumulation_match_the_oracle(workers, name, mode):
     def work():
         optimizer = shoal.distribute(OPTIMIZERS[name](), accumulate=2)

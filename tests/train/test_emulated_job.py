@@ -1,8 +1,11 @@
 import json
 
+import pytest
+
 from support.commands import SHOAL, succeed
 
 
+@pytest.mark.wide
 def test_a_job_follows_its_links_and_is_marked_as_emulated(tmp_path):
     settings = ["model=slp", "train.steps=4", "train.log_every=1", "wandb.mode=disabled"]
     network = ["network=lan", "network.links=[{hosts:[0,1],latency:100ms,after_step:3}]"]

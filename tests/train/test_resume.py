@@ -331,6 +331,7 @@ def ranks(job):
 ENDLESS = ["optimizer=diloco", "optimizer.period=7", "train.steps=1000000", "wandb.mode=disabled"]
 
 
+@pytest.mark.wide
 def test_a_job_that_is_killed_and_then_interrupted_ends_like_one_that_was_not(train, tmp_path):
     path = tmp_path / "run"
     with running(f"hydra.run.dir={path}", *SMALL, *ENDLESS, "checkpoint.every=1") as job:
