@@ -252,6 +252,7 @@ def delayed(value, work):
     return value + tf.floor(tf.minimum(tf.abs(tf.reduce_sum(busy @ busy)), 0.5))
 
 
+@pytest.mark.wide
 def test_independent_collectives_keep_program_order_on_many_threads(own_workers):
     def check():
         rank = shoal.rank()
@@ -313,6 +314,7 @@ def test_sma_with_accumulation_compiles_when_shoal_is_imported_late(tmp_path):
     assert "cuInit" not in result.stderr and "oneDNN" not in result.stderr
 
 
+@pytest.mark.wide
 def test_ops_on_a_second_device_keep_their_order_and_update_its_variables(own_workers):
     def work():
         import keras

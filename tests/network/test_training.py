@@ -14,6 +14,8 @@ from shoal.comm.store import Store
 from support.commands import wait_until
 from support.training import assert_agree, in_mode
 
+pytestmark = pytest.mark.wide
+
 LENGTHS = [10, 600_000, 7, 600_000, 3]  # three buckets
 
 

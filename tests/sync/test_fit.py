@@ -490,6 +490,7 @@ def test_what_cannot_be_right_is_refused(workers):
     workers(2).run(work)
 
 
+@pytest.mark.wide
 def test_different_models_are_an_error_that_names_the_operation_and_the_ranks(own_workers):
     def work():
         model = shoal.distribute(compiled(network(0, *[layers.Dense(5)] * shoal.rank())))

@@ -120,6 +120,7 @@ def test_accumulation_is_one_large_batch_and_a_short_window_is_flushed(workers, 
 
 @pytest.mark.parametrize("kind", ["ours", "keras"])
 @pytest.mark.parametrize("order", ["scaled outside", "scaled inside"])
+@pytest.mark.wide
 def test_stacked_wrappers_reduce_once_per_update_and_keep_one_count(workers, kind, order):
     def work():
         model = network()

@@ -10,6 +10,8 @@ import tensorflow as tf
 import shoal
 from support.training import assert_match, batch, in_mode, join, joined, network, values
 
+pytestmark = pytest.mark.wide
+
 v1 = tf.compat.v1
 
 
@@ -52,7 +54,6 @@ def train(optimizer, variables, batches, mode):
 
 @pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.wide
 def test_workers_with_accumulation_match_the_oracle(workers, name, mode):
     def work():
         optimizer = shoal.distribute(OPTIMIZERS[name](), accumulate=2)
@@ -138,7 +139,6 @@ def test_tf_keras_skips_an_overflow_on_all_ranks_and_fits(workers, generation):
     assert_match(results, fit(lambda o: o, map(join, zip(batches(0), batches(1), strict=True))))
 
 
-@pytest.mark.wide
 def test_tf_keras_as_tf_dot_keras_keeps_one_rate_and_synchronises_batch_norm(own_workers):
     def fit(wrap, seed, batches, schedule):
         import tf_keras as keras
@@ -180,9 +180,7 @@ def in_session(make_optimizer, seed, batches, resource, also=lambda loss: loss):
             return session.run([*variables, step]), names
 
 
-@pytest.fixture(
-    scope="module", params=["TensorFlow 2", pytest.param("TensorFlow 1", marks=pytest.mark.wide)]
-)
+@pytest.fixture(scope="module", params=["TensorFlow 2", "TensorFlow 1"])
 def sessions(request):
     """Workers with many threads, on which a session really does run ops in any order."""
     from support.pool import Pool

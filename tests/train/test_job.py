@@ -216,7 +216,11 @@ def test_an_old_run_is_never_overwritten(headline):
             "optimizer.alpha=0.2",
             "of optimizer=adaptive_sgd and optimizer=crossbow and optimizer=sma",
         ),
-        ("optimizer=crossbow optimizer.alpha=1.0 workers=2", "alpha=1.0 is unstable"),
+        pytest.param(
+            "optimizer=crossbow optimizer.alpha=1.0 workers=2",
+            "alpha=1.0 is unstable",
+            marks=pytest.mark.wide,
+        ),
         ("measure.gradients_every=0", "measure.gradients_every=0 is not valid"),
         ("lr=0.1", "Did you mean inner.learning_rate?"),
         ("--workers 4", "write workers=VALUE"),
@@ -232,7 +236,7 @@ def test_an_old_run_is_never_overwritten(headline):
         ("seed=${nothing}", "nothing"),
         ("dataset=mnist dataset.path=nowhere", "must be the folder"),
         ("dataset=mnist dataset.path=cut", "cut/train-images-idx3-ubyte is truncated"),
-        ("+inner.beta=1", "inner optimizer Adam"),
+        pytest.param("+inner.beta=1", "inner optimizer Adam", marks=pytest.mark.wide),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_no_run(tmp_path, overrides, message):

@@ -204,6 +204,7 @@ def test_a_resumed_run_has_the_weights_and_the_rows_of_an_uninterrupted_one(
         assert seconds == sorted(seconds)
 
 
+@pytest.mark.wide
 def test_a_signal_a_resize_and_new_batch_sizes_skip_and_repeat_nothing(train, tmp_path):
     def stop(training):
         if training.step == 2 and shoal.rank() == 1:

@@ -23,6 +23,8 @@ from support.commands import ROOT, SHOAL, run, succeed, wait_until, write
 from support.runs import WANDB, metrics, offline_runs
 from support.wandb_server import KEY, Server
 
+pytestmark = pytest.mark.wide
+
 SPY = """
     import json, os, pathlib, sys
     import shoal
