@@ -106,7 +106,7 @@ class Tracker:
             tags=options.tags or None,
             dir=self.folder.path,
             config=self.assignment.logged,
-            resume="allow" if earlier else None,
+            resume="allow" if earlier and (self.online or earlier.step) else None,
             settings=wandb.Settings(
                 silent=True,
                 console="off",
@@ -170,7 +170,10 @@ class Tracker:
             f"W&B is not getting this run: {reason}. It is kept offline. Upload it later with: "
             f"wandb sync {shlex.quote(str(self.folder.path / 'wandb'))}/offline-run-*"
         )
-        command = tracker_command(self.assignment.model_copy(update={"mode": "offline"}))
+        # The whole run, because `wandb sync` would append again what has already arrived.
+        earlier = self.assignment.earlier
+        changes = {"mode": "offline", "earlier": earlier and earlier.model_copy(update={"step": 0})}
+        command = tracker_command(self.assignment.model_copy(update=changes))
         os.execv(command[0], command)
 
 
