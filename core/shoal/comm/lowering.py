@@ -1,11 +1,11 @@
 """Turns a schedule into one rank's plan. csrc/collectives/plan.h describes the fields."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from shoal.comm.schedule import Form, Schedule, Update
+from shoal.comm.schedule import Form, Links, Schedule, Spread, Update, set_bits
 
 # A transport holds a limited number of messages between two ranks, so wider rounds are split.
 _MOST_TO_ONE_PEER = 32
@@ -47,84 +47,80 @@ class Plans:
     broadcasts: dict[int, Plan] = field(default_factory=dict)
 
 
-def lower(schedule: Schedule, rank: int) -> Plan:
-    rounds = [part for updates in schedule.rounds for part in _split(_Round(updates))]
-    builder = _Builder(schedule, rank, len(rounds) + 1)
+def lower(schedule: Schedule | Spread, rank: int) -> Plan:
+    builder = _Builder(schedule, rank)
     messages: Counter[int] = Counter()
-    for number, part in enumerate(rounds):
-        messages.update(sender for sender, _ in {(s, chunk) for s, _, chunk in part.sends})
-        for sender, receiver, chunk in part.sends:
-            if sender == rank:
-                builder.send(number, chunk, receiver)
-        for update in part.updates:
-            if update.rank == rank:
-                builder.receive(number + 1, update)
+    most_to_one_peer = 0
+    for links, updates in _narrow_rounds(schedule, rank):
+        written: dict[int, int] = defaultdict(int)  # one message serves all of a chunk's receivers
+        for (sender, _), chunks in links.items():
+            written[sender] |= chunks
+        messages.update({sender: chunks.bit_count() for sender, chunks in written.items()})
+        most_to_one_peer = max(most_to_one_peer, _widest(links))
+        own = (receiver for sender, receiver in links if sender == rank)
+        for chunk, receiver in sorted((c, r) for r in own for c in set_bits(links[rank, r])):
+            builder.send(chunk, receiver)
+        builder.receive(updates)
     stages = [[stage[chunk] for chunk in sorted(stage)] for stage in builder.stages]
     most_messages = max(messages.values(), default=0)
-    most_to_one_peer = max((part.most_to_one_peer for part in rounds), default=0)
     return Plan(schedule.chunks, len(builder.slots), most_messages, most_to_one_peer, stages)
 
 
-class _Round:
-    def __init__(self, updates: Sequence[Update]) -> None:
-        self.updates = updates
-        self.sends = [
-            (holder, rank, chunk)
-            for chunk, rank, operands, _ in updates
-            for holder, _ in operands
-            if holder != rank
-        ]
-        self.most_to_one_peer = max(Counter(send[:2] for send in self.sends).values())
-
-
-def _split(whole: _Round) -> list[_Round]:
+def _narrow_rounds(schedule: Schedule | Spread, rank: int) -> Iterator[tuple[Links, list[Update]]]:
     """Chunks are independent of each other, so a round can be cut between any two of them."""
-    if whole.most_to_one_peer <= _MOST_TO_ONE_PEER:
-        return [whole]
-    parts = defaultdict(list)
-    for update in whole.updates:
-        parts[update.chunk // _MOST_TO_ONE_PEER].append(update)
-    return list(map(_Round, parts.values()))
+    for links, updates in schedule.seen_by(rank):
+        width = _MOST_TO_ONE_PEER if _widest(links) > _MOST_TO_ONE_PEER else schedule.chunks
+        for first in range(0, schedule.chunks, width):
+            window = (1 << width) - 1 << first
+            if part := {link: sent for link, chunks in links.items() if (sent := chunks & window)}:
+                yield part, [update for update in updates if first <= update.chunk < first + width]
+
+
+def _widest(links: Links) -> int:
+    return max(map(int.bit_count, links.values()), default=0)
 
 
 class _Builder:
     """Follows where each chunk's value is, and stores a value only if a later action reads it."""
 
-    def __init__(self, schedule: Schedule, rank: int, stages: int) -> None:
+    def __init__(self, schedule: Schedule | Spread, rank: int) -> None:
         self.rank = rank
-        self.reduces = not schedule.owners
-        self.stages: list[dict[int, Action]] = [{} for _ in range(stages)]
+        self.reduces = isinstance(schedule, Schedule)
+        self.stages: list[dict[int, Action]] = [{}]
         self.slots: dict[int, int] = {}
         self.latest: dict[int, Action] = {}  # the action that made each chunk's current value
-        updates = (update for done in schedule.rounds for update in done if update.rank == rank)
-        self.last = {update.chunk: update for update in updates}
-        for chunk, owner in enumerate(schedule.owners):
-            if owner == rank:
-                self._produce(0, chunk, [Source("input", 0, "result")], "result")
-        if schedule.size == 1 and not schedule.owners:
-            self._produce(0, 0, [Source("input", 0, "raw")], "result")
+        self.coming: Counter[int] = Counter()  # each chunk's updates, where there may be several
+        if isinstance(schedule, Spread):
+            for chunk, owner in enumerate(schedule.owners):
+                if owner == rank:
+                    self._produce(chunk, [Source("input", 0, "result")], "result")
+        elif schedule.size == 1:
+            self._produce(0, [Source("input", 0, "raw")], "result")
+        else:
+            self.coming.update(u.chunk for done in schedule.rounds for u in done if u.rank == rank)
 
-    def send(self, stage: int, chunk: int, receiver: int) -> None:
-        # A value that is made in this stage goes straight into the message.
-        if chunk not in self.stages[stage]:
+    def send(self, chunk: int, receiver: int) -> None:
+        stage = self.stages[-1]
+        if chunk not in stage:  # a value that is made in this stage goes straight into the message
             source = self._own(chunk)
-            self.stages[stage][chunk] = Action(chunk, [source], source.form)
-        self.stages[stage][chunk].receivers.append(receiver)
+            stage[chunk] = Action(chunk, [source], source.form)
+        stage[chunk].receivers.append(receiver)
 
-    def receive(self, stage: int, update: Update) -> None:
-        sources = [
-            self._own(update.chunk) if holder == self.rank else Source("peer", holder, form)
-            for holder, form in update.operands
-        ]
+    def receive(self, updates: list[Update]) -> None:
+        """Begin the next stage."""
+        self.stages.append({})
+        for chunk, _, operands, form in updates:
+            sources = [
+                self._own(chunk) if holder == self.rank else Source("peer", holder, theirs)
+                for holder, theirs in operands
+            ]
+            self._produce(chunk, sources, form)
+
+    def _produce(self, chunk: int, sources: list[Source], form: Form) -> None:
+        self.coming[chunk] -= 1
         # The output is written once, because a pass may blend the result into it.
-        last = update is self.last[update.chunk]
-        self._produce(stage, update.chunk, sources, update.form, last)
-
-    def _produce(
-        self, stage: int, chunk: int, sources: list[Source], form: Form, last: bool = True
-    ) -> None:
-        action = Action(chunk, sources, form, to_output=last)
-        self.stages[stage][chunk] = self.latest[chunk] = action
+        action = Action(chunk, sources, form, to_output=self.coming[chunk] <= 0)
+        self.stages[-1][chunk] = self.latest[chunk] = action
 
     def _own(self, chunk: int) -> Source:
         action = self.latest.get(chunk)

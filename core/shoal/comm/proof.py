@@ -5,7 +5,7 @@ import operator
 from collections import defaultdict
 from typing import NamedTuple
 
-from shoal.comm.schedule import Form, Operand, Schedule, Update
+from shoal.comm.schedule import Form, Operand, Schedule, Update, set_bits
 from shoal.comm.topology import Add, Copy, Round, Rounds
 from shoal.errors import PluginError
 
@@ -108,5 +108,5 @@ class _State:
 
 
 def name_ranks(bits: int) -> str:
-    ranks = [str(rank) for rank in range(bits.bit_length()) if bits >> rank & 1]
+    ranks = list(map(str, set_bits(bits)))
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks[:8])}{', ...' * (len(ranks) > 8)}"

@@ -1,12 +1,15 @@
 """Schedules: what every rank does with every chunk, round by round."""
 
-import itertools
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 # One rank's own data, a reduction of some ranks' data, or the collective's result.
 Form = Literal["raw", "partial", "result"]
+
+# What one round sends. By sender and receiver, a bit for each chunk.
+Links = dict[tuple[int, int], int]
 
 
 class Operand(NamedTuple):
@@ -25,46 +28,76 @@ class Update(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """`owners[c]` starts with the result of chunk `c`; without owners, this is a reduction."""
+    """An all-reduce."""
 
     size: int
     chunks: int
     rounds: Sequence[Sequence[Update]]
-    owners: Sequence[int] = ()
+
+    def seen_by(self, own: int) -> Iterator[tuple[Links, list[Update]]]:
+        """For each round, what all ranks send, and the updates of the rank `own`."""
+        for updates in self.rounds:
+            links: Links = defaultdict(int)
+            for chunk, rank, operands, _ in updates:
+                for holder, _ in operands:
+                    if holder != rank:
+                        links[holder, rank] |= 1 << chunk
+            yield links, [update for update in updates if update.rank == own]
 
 
-def broadcast_schedule(all_reduce: Schedule, root: int) -> Schedule:
-    return _spread(all_reduce, [root] * all_reduce.chunks)
-
-
-def all_gather_schedule(all_reduce: Schedule) -> Schedule:
-    return _spread(all_reduce, range(all_reduce.size))
-
-
-def _spread(all_reduce: Schedule, owners: Sequence[int]) -> Schedule:
-    """Copy each chunk from its owner to all, along the links that an all-reduce chunk takes.
+@dataclass(frozen=True)
+class Spread:
+    """Copies chunk `c` from `owners[c]` to all, along the links that an all-reduce chunk takes.
 
     An all-reduce carries every rank's data to every rank, so following it reaches everyone.
     """
-    # By all-reduce chunk and then rank: a bit for each chunk that follows it and has come there.
-    held = [[0] * all_reduce.size for _ in range(all_reduce.chunks)]
-    for chunk, owner in enumerate(owners):
-        held[chunk % all_reduce.chunks][owner] |= 1 << chunk
-    rounds = []
-    for updates in all_reduce.rounds:
-        copies: list[list[Update]] = [[] for _ in owners]
-        results = []
-        for followed, rank, operands, _ in updates:
-            has = held[followed][rank]
-            for holder, _ in operands:
-                new, source = held[followed][holder] & ~has, (Operand(holder, "result"),)
-                has |= new
-                while new:
-                    new ^= 1 << (chunk := new.bit_length() - 1)
-                    copies[chunk].append(Update(chunk, rank, source, "result"))
-            results.append((followed, rank, has))
-        for followed, rank, has in results:
-            held[followed][rank] = has
-        if any(copies):
-            rounds.append(list(itertools.chain(*copies)))
-    return Schedule(all_reduce.size, len(owners), rounds, owners)
+
+    all_reduce: Schedule
+    owners: Sequence[int]
+
+    @property
+    def chunks(self) -> int:
+        return len(self.owners)
+
+    def seen_by(self, own: int) -> Iterator[tuple[Links, list[Update]]]:
+        """As for a schedule. The updates of all ranks would number the square of their count."""
+        all_reduce = self.all_reduce
+        # By all-reduce chunk and then rank: the chunks that follow it and have come there.
+        held = [[0] * all_reduce.size for _ in range(all_reduce.chunks)]
+        for chunk, owner in enumerate(self.owners):
+            held[chunk % all_reduce.chunks][owner] |= 1 << chunk
+        for updates in all_reduce.rounds:
+            links: Links = defaultdict(int)
+            results = []
+            for followed, rank, operands, _ in updates:
+                has = held[followed][rank]
+                for holder, _ in operands:
+                    if new := held[followed][holder] & ~has:
+                        links[holder, rank] |= new
+                        has |= new
+                results.append((followed, rank, has))
+            for followed, rank, has in results:
+                held[followed][rank] = has
+            copies = [
+                Update(chunk, own, (Operand(holder, "result"),), "result")
+                for (holder, rank), chunks in links.items()
+                if rank == own
+                for chunk in set_bits(chunks)
+            ]
+            yield links, copies
+
+
+def broadcast_schedule(all_reduce: Schedule, root: int) -> Spread:
+    return Spread(all_reduce, [root] * all_reduce.chunks)
+
+
+def all_gather_schedule(all_reduce: Schedule) -> Spread:
+    return Spread(all_reduce, range(all_reduce.size))
+
+
+def set_bits(bits: int) -> Iterator[int]:
+    """Their places, from the lowest."""
+    while bits:
+        lowest = bits & -bits
+        yield lowest.bit_length() - 1
+        bits ^= lowest
