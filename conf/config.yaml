@@ -89,6 +89,19 @@ tensorboard: false # write the metrics for TensorBoard too; needs shoal[tensorbo
 hydra:
   job:
     name: shoal train
+  help:
+    template: |
+      usage: shoal train [-m] [--cfg job] [KEY=VALUE ...]
+
+        shoal train optimizer=sma optimizer.alpha=0.2 workers=4 train.epochs=5
+        shoal train -m optimizer=sync_sgd,sma seed=0,1,2   one job for each combination
+        shoal train resume=FOLDER                          continue a run
+        shoal train --cfg job                              print every setting, and do not train
+
+      Choose with GROUP=NAME:
+
+      $APP_CONFIG_GROUPS
+      `shoal list` shows each plugin's options, and --hydra-help shows Hydra's other flags.
   output_subdir: null
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}

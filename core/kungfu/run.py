@@ -14,9 +14,10 @@ from pathlib import Path
 from kungfu.cmd import EPOCHS_FILE
 from kungfu.resizing import INITIAL
 from shoal import environment
-from shoal.cli import run_command, run_job
+from shoal.cli import run_command
 from shoal.errors import ConfigError, WorkerError, suggest
 from shoal.launch import hosts
+from shoal.launch.command import run_job
 from shoal.launch.job import Job
 
 USAGE = """\

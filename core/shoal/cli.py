@@ -1,9 +1,7 @@
-"""The `shoal` command."""
+"""The `shoal` command's arguments. Each command's code is imported when it is chosen."""
 
 import argparse
 import importlib.metadata
-import json
-import math
 import os
 import signal
 import sys
@@ -11,13 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from shoal import environment, plugins
-from shoal.comm import mpi
-from shoal.comm.group import prove_routes
-from shoal.errors import CollectiveError, ConfigError, InstallationError, ShoalError, WorkerError
-from shoal.launch import cores, hosts
-from shoal.launch.job import DEFAULT_TIMEOUT, Job
-from shoal.launch.launcher import launch
-from shoal.native import native
+from shoal.errors import ShoalError, WorkerError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -27,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
         run_command(lambda: train(arguments[1:]))
     else:
-        options = _parser().parse_args(arguments)
+        options = _parser().parse_args(arguments or ["--help"])
         run_command(lambda: options.action(options))
 
 
@@ -47,19 +39,20 @@ def run_command(command: Callable[[], None]) -> None:
         sys.exit(130)
 
 
-def run_job(job: Job, before_restart: Callable[[Job], Job] | None = None) -> None:
-    """Launch a job, after checking its topology here so that a mistake is reported once."""
-    prove_routes(plugins.create("topology", job.topology), job.cluster)
-    launch(job, before_restart)
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="shoal", description="Train on many worker processes.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("shoal"))
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     commands.add_parser("train", help="run the training job, such as: shoal train optimizer=sma")
 
-    run = commands.add_parser("run", help="run your own program on several workers")
+    def command(
+        name: str, action: Callable[[argparse.Namespace], None], summary: str
+    ) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(action=action)
+        return added
+
+    run = command("run", _run, "run your own program on several workers")
     run.add_argument(
         "-n", "-np", "--workers", type=int, help="in all; default: 2, or all the hosts' slots"
     )
@@ -76,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--timeout",
         type=float,
-        help=f"seconds that a worker waits for another; default: {DEFAULT_TIMEOUT:g}",
+        help=f"seconds that a worker waits for another; default: {environment.DEFAULT_TIMEOUT:g}",
     )
     run.add_argument(
         "--network",
@@ -84,13 +77,11 @@ def _parser() -> argparse.ArgumentParser:
         help="emulate a network: lan, wan, a YAML file or KEY=VALUE; it can be repeated",
     )
     run.add_argument("command", nargs=argparse.REMAINDER, help="such as: python train.py")
-    run.set_defaults(action=_run)
 
-    commands.add_parser("list", help="show the plugins and their options").set_defaults(
-        action=_list
-    )
+    listing = command("list", _list, "show the plugins and their options")
+    listing.add_argument("kind", nargs="*", help=f"{', '.join(plugins.KINDS)}; default: all")
 
-    check = commands.add_parser("check", help="test a plugin, such as: shoal check optimizer=sma")
+    check = command("check", _check, "test a plugin, such as: shoal check optimizer=sma")
     check.add_argument("plugin", nargs="+", help="KIND=NAME, then any KIND.OPTION=VALUE")
     check.add_argument("-n", "--workers", type=int, default=3, help="default: %(default)s")
     check.add_argument(
@@ -99,9 +90,8 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--cluster", help="HOSTSxWORKERS to plan a topology for, such as 128x8 or 2x4,1x2"
     )
-    check.set_defaults(action=_check)
 
-    compare = commands.add_parser("compare", help="tabulate and draw the results of runs")
+    compare = command("compare", _compare, "tabulate and draw the results of runs")
     compare.add_argument("folder", nargs="+", type=Path, help="a run folder, or a folder of them")
     compare.add_argument(
         "--metric", help="default: test_accuracy, or test_perplexity for language models"
@@ -117,41 +107,25 @@ def _parser() -> argparse.ArgumentParser:
     )
     compare.add_argument("--markdown", action="store_true", help="print the table as Markdown")
     compare.add_argument("--no-figures", action="store_true", help="draw nothing")
-    compare.set_defaults(action=_compare)
 
-    commands.add_parser("info", help="show what was built and is in use").set_defaults(action=_info)
+    command("info", _info, "show what was built and is in use")
     return parser
 
 
 def _run(options: argparse.Namespace) -> None:
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    listed = hosts.listed(options.hosts, options.hostfile)
-    most, workers = options.max_workers, options.workers
-    if workers is None:
-        workers = min(hosts.default_workers(listed), math.inf if most is None else most)
-    if most is not None and most < workers:
-        raise ConfigError(f"--max-workers {most} is below -n {workers}: it counts those too.")
-    job = Job(
-        command,
-        workers if most is None else most,
-        options.topology,
-        environment.timeout() if options.timeout is None else options.timeout,
-        restarts=options.restarts,
-        initial=None if most is None else workers,
-        hosts=listed,
-        interface=options.interface,
-    )
-    if options.network:
-        from shoal.comm import conditions  # pydantic is slow to import
+    from shoal.launch.command import run
 
-        network = conditions.parse(options.network)
-        network.check_job(job.cluster)
-        os.environ[environment.NETWORK] = network.model_dump_json()
-    run_job(job)
+    run(options)
+
+
+def _list(options: argparse.Namespace) -> None:
+    from shoal.plugins.listing import show_plugins
+
+    show_plugins(options.kind or plugins.KINDS)
 
 
 def _check(options: argparse.Namespace) -> None:
-    from shoal.check.command import check  # Hydra is slow to import
+    from shoal.check.command import check
 
     check(options.plugin, options.workers, options.timeout, options.cluster)
 
@@ -170,43 +144,7 @@ def _compare(options: argparse.Namespace) -> None:
     )
 
 
-def _list(options: argparse.Namespace) -> None:
-    for kind in plugins.KINDS:
-        print(f"{kind}=")
-        names = plugins.names(kind)
-        width = max(map(len, names)) + 2
-        for name in names:
-            try:
-                description = plugins.describe(plugins.find(kind, name))
-            except ShoalError as error:
-                print(f"  {name:<{width}}BROKEN: {error}")
-                continue
-            print(f"  {name:<{width}}{description.summary}".rstrip())
-            for option, default in description.options.items():
-                print(f"  {'':<{width}}  {kind}.{option}={_spelled(default)}")
-
-
-def _spelled(default: object) -> str:
-    """As the command line takes it."""
-    if default is plugins.REQUIRED:
-        return f"{default} (required)"
-    return default if isinstance(default, str) else json.dumps(default, separators=(",", ":"))
-
-
 def _info(options: argparse.Namespace) -> None:
-    cpus = cores.usable_cpus()
-    print(f"shoal       {importlib.metadata.version('shoal')}")
-    print(f"built for   TensorFlow {native.tensorflow_version}")
-    print(f"kernels     {native.instruction_set()} (of {', '.join(native.instruction_sets())})")
-    print(f"GPU code    {native.cuda_build() or 'not built'}")
-    try:
-        gpus = ", ".join(native.gpu_names())
-    except CollectiveError as error:
-        gpus = f"none ({error})"
-    print(f"GPUs        {gpus}")
-    print("transport   shared memory")
-    try:
-        print(f"MPI         {mpi.describe()}")
-    except InstallationError:
-        print("MPI         none, so one host only: pip install 'shoal[mpi]'")
-    print(f"cores       {min(len(cpus), cores.cpu_quota()):g}")
+    from shoal.info import show_installation
+
+    show_installation()
