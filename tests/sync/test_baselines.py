@@ -143,6 +143,25 @@ def test_crossbow_keeps_learning_under_a_smooth_decay():
     assert x.numpy() == pytest.approx(5, 1e-3)
 
 
+def test_crossbow_returns_to_the_centre_at_a_step_and_not_at_the_end_of_a_decay():
+    rates = [1, 1, 0.5, 0.5, 0.49, 0.4, 0.3, 0.2, 0.1, 0, 1, 0.1]
+    x, optimizer = keras.Variable([0.0]), keras.optimizers.SGD()
+    crossbow, returns = shoal.create("optimizer", "crossbow"), []
+    shoal.distribute(optimizer, crossbow)
+    crossbow.return_to_centre = lambda: returns.append(int(optimizer.iterations))
+    for rate in rates:
+        optimizer.learning_rate = float(rate)
+        optimizer.apply([tf.ones(1)], [x])
+    assert returns == [2, 11]
+
+
+def test_crossbow_refuses_a_resize_that_makes_it_diverge():
+    crossbow = shoal.create("optimizer", "crossbow", alpha=0.1)
+    crossbow.check_workers(36)
+    with pytest.raises(ValueError, match="is unstable"):
+        crossbow.check_workers(37)
+
+
 @pytest.mark.parametrize("size", [2, 3])
 def test_gossip_keeps_the_mean_and_push_sum_the_mass_on_an_irregular_graph(workers, size):
     def work():
