@@ -66,6 +66,20 @@ def test_a_policy_resizes_a_loop_and_joiners_get_its_state(workers):
     assert first[0] == [1, 1, 3, 3, 2, 2] and second[1] == first[1] and third is None
 
 
+def look_often_in_a_step():
+    policies, sizes = shoal.adapt(None, "size_schedule", schedule="2:1,3:1,2:1"), []
+    for epoch in shoal.elastic(range(2), workers=2):
+        sizes.append(shoal.size())
+        for update in range(3):  # as fit does
+            policies.look(3 * epoch + update)
+    return sizes, [action.text for action in policies.actions]
+
+
+def test_a_policy_can_take_back_a_resize_that_has_not_been_made(workers):
+    outcome = [2, 2], ["workers 2 -> 3", "workers 3 -> 2"]
+    assert run_elastic(workers(3), look_often_in_a_step) == [outcome, outcome, None]
+
+
 def sleep_through(seconds):
     start = None
     for step in steps([1, 4]):

@@ -147,10 +147,13 @@ class Policies:
         return shoal.max_workers()
 
     def present_workers(self) -> int:
-        return world().size
+        """With any resize that still waits for the end of a step, or of a whole `fit`."""
+        from shoal.resizing.api import next_size  # which builds on this module
+
+        return next_size()
 
     def resize(self) -> None:
-        if self.workers != world().size:
+        if self.workers != self.present_workers():
             shoal.resize(self.workers)
 
     def noise_totals(self) -> Any:

@@ -87,6 +87,12 @@ def max_workers() -> int:
     return roster.limit if roster else environment.size()
 
 
+def next_size() -> int:
+    """The number of workers once any `resize` has taken effect."""
+    roster = _roster()
+    return (roster and roster.wanted) or world().size
+
+
 def living_parts(things: Sequence[Any]) -> "list[Part]":
     """A loop of bare collectives needs no TensorFlow."""
     from shoal.resizing.policies import Adapting
