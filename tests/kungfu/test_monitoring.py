@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 
 import shoal
+from support.resizing import run_elastic
 from support.training import in_mode
 
 
@@ -58,3 +59,16 @@ def test_set_tree_routes_the_next_collective_and_egress_rates_show_it(workers, m
         return busy
 
     assert workers(3).run(work) == [[[1], [1, 2]], [[0, 2], [0]], [[1], [0]]]
+
+
+def test_egress_rates_follow_a_resize(workers):
+    def work():
+        from kungfu.tensorflow import ops
+
+        rates, lengths = tf.function(ops.egress_rates), []
+        for size in shoal.elastic([2, 3, 3], workers=3):
+            lengths.append(len(rates()))
+            shoal.resize(size)
+        return lengths
+
+    assert run_elastic(workers(3), work) == [[3, 2, 3], [3, 2, 3], [3, 3]]

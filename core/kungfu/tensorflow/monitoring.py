@@ -45,18 +45,20 @@ def global_noise_scale(
 
 def egress_rates() -> Any:
     """The bytes a second that this worker has sent to each rank, since it last asked."""
-    return tf.ensure_shape(tf.numpy_function(_egress.rates, [], tf.float32), [shoal.size()])
+    return tf.ensure_shape(tf.numpy_function(_egress.rates, [], tf.float32), [None])
 
 
 class _Egress:
     def __init__(self) -> None:
-        self.time, self.sent = time.monotonic(), np.zeros(())
+        self.time = time.monotonic()
+        self.sent: dict[int, int] = {}  # by process, because a resize changes which there are
 
     def rates(self) -> Any:
-        now, sent = time.monotonic(), np.array(shoal.world().bytes_sent_to)
-        rates = (sent - self.sent) / (now - self.time)
-        self.time, self.sent = now, sent
-        return rates.astype(np.float32)
+        now, world = time.monotonic(), shoal.world()
+        sent = dict(zip(world.members, world.bytes_sent_to, strict=True))
+        rates = [(total - self.sent.get(to, 0)) / (now - self.time) for to, total in sent.items()]
+        self.time, self.sent = now, self.sent | sent
+        return np.array(rates, np.float32)
 
 
 _egress = _Egress()
