@@ -111,6 +111,17 @@ def test_merging_keeps_the_sum_or_the_mean(before, size):
     np.testing.assert_allclose(np.sum(after("mean"), 0) / size, values.mean(0))
 
 
+def test_state_that_only_some_workers_have_passes_to_another_number(workers, tmp_path):
+    def save_unevenly(path):
+        arrays = {"window": np.array([3.0]), "total": np.array([5.0])} if shoal.rank() == 0 else {}
+        transfer.save(path, WorkerState(arrays, {"window": "mean", "total": "sum"}), {})
+
+    workers(2).run(save_unevenly, tmp_path / "state.zip")
+    with Archive(tmp_path / "state.zip") as file:
+        assert file.own(0, 1) == {"window": 3, "total": 5}
+        assert [file.own(rank, 3) for rank in (1, 2)] == [{}, {"window": 3}]
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_and_tells_every_rank(workers, tmp_path):
     def save_with_little_room(path):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -114,15 +114,18 @@ class Archive:
                 workers, rank, size = [workers[i] for i in earlier], now.index(rank), len(now)
                 break
         arrays = {}
-        for name in workers[rank if rank < len(workers) else 0]:
+        for name, stored in workers[rank if rank < len(workers) else 0].items():
             if name in common:
                 continue
-
-            def read(earlier: int, name: str = name) -> Array:
-                with self._reading():
-                    return self._read(workers[earlier][name])
-
             merge = self.manifest.merges[name]
+
+            def read(earlier: int, name: str = name, own: Stored = stored) -> Array:
+                if name in workers[earlier]:
+                    return self._read(workers[earlier][name])
+                # It has no say: asynchronous workers need not all hold accumulated batches.
+                array = self._read(own)
+                return np.zeros_like(array) if self.manifest.merges[name] == "sum" else array
+
             if rank < len(workers):
                 arrays[name] = merged(read, merge, len(workers), rank, size)
             elif (array := for_joiner(read, merge, len(workers))) is not None:
