@@ -1,6 +1,7 @@
 """The errors that Shoal raises."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
 
 
@@ -41,6 +42,11 @@ class WorkerError(ShoalError):
         super().__init__(message)
         self.refused = refused  # the worker rejected its input, and did not crash
         self.exit_code = exit_code
+
+
+def is_count(value: object) -> bool:
+    """Whether it is a whole number from 1, which True is not."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) > 0
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ from shoal.autograph import unconverted
 from shoal.comm import mpi
 from shoal.comm.group import world
 from shoal.comm.values import has_tensors, unpack
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, is_count
 from shoal.native import native
 
 PATIENCE, MIN_WAIT, BACKLOG = 0.5, 0.02, 64
@@ -100,9 +100,7 @@ def check_settings(patience: Any, min_wait: Any, backlog: Any) -> None:
             isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
         ):
             raise ConfigError(f"{name} is a finite number from 0 up, not {value!r}.")
-    if isinstance(backlog, bool) or not (
-        isinstance(backlog, numbers.Integral) and 1 <= int(backlog) <= _LONGEST_BACKLOG
-    ):
+    if not is_count(backlog) or backlog > _LONGEST_BACKLOG:
         raise ConfigError(
             f"backlog is a whole number from 1 to {_LONGEST_BACKLOG}, not {backlog!r}."
         )

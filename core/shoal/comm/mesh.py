@@ -1,14 +1,13 @@
 """The workers as a grid with named axes."""
 
 import math
-import numbers
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from shoal.comm.group import Group, world
 from shoal.comm.topology import Cluster
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, is_count
 
 
 class Mesh:
@@ -68,7 +67,7 @@ class Mesh:
 def lengths_of(axes: Mapping[str, int], workers: int) -> dict[str, int]:
     """Every axis in order: `data`, which takes the workers that are left, the rest, and `model`."""
     for name, length in axes.items():
-        if isinstance(length, bool) or not isinstance(length, numbers.Integral) or length < 1:
+        if not is_count(length):
             raise ConfigError(f"a mesh axis is 1 or more workers long, not {name}={length!r}")
     others = {name: int(n) for name, n in axes.items() if name not in ("data", "model")}
     others["model"] = int(axes.get("model", 1))

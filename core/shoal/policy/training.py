@@ -1,7 +1,6 @@
 """A policy's view of the run."""
 
 import json
-import numbers
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +10,7 @@ from shoal.comm.collectives import all_reduce
 from shoal.comm.group import world
 from shoal.comm.mesh import mesh
 from shoal.comm.topology import Topology
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, is_count
 from shoal.policy.clock import Timings
 from shoal.sync.api import measure
 
@@ -144,7 +143,7 @@ class Training:
             setattr(self._policies.plan, what, choice)
 
     def _count(self, what: str, value: Any) -> int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        if not is_count(value):
             raise ConfigError(
                 f"policy {self._name} cannot set {what} to {value!r}: give a whole number from 1."
             )

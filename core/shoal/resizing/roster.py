@@ -4,7 +4,6 @@ The workers are always the first processes, so a rank never changes. The others 
 sleep until rank 0 sends them a summons.
 """
 
-import numbers
 import pickle
 import sys
 from abc import ABC, abstractmethod
@@ -23,7 +22,7 @@ from shoal.comm.mesh import mesh
 from shoal.comm.objects import gather_objects
 from shoal.comm.timeline import span, unrecorded
 from shoal.comm.topology import Topology
-from shoal.errors import ConfigError, PluginError
+from shoal.errors import ConfigError, PluginError, is_count
 from shoal.resizing.handover import hand_over
 
 _PREPARED_SIZES = 16  # a larger job plans for a size when it is first asked for
@@ -149,7 +148,7 @@ class Roster:
             self._call(range(self._world.size, self.limit), None)
 
     def _check(self, given: Any) -> int:
-        if isinstance(given, bool) or not isinstance(given, numbers.Integral) or int(given) < 1:
+        if not is_count(given):
             raise ConfigError(f"A number of workers is a whole number from 1, not {given!r}.")
         workers = int(given)
         if workers > self.limit:

@@ -1,7 +1,6 @@
 """The functions that users call on their optimizers and models. They import TensorFlow."""
 
 import copy
-import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from shoal import plugins
 from shoal.autograph import unconverted
 from shoal.comm.bypass import BACKLOG, MIN_WAIT, PATIENCE, Bypass
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, is_count
 from shoal.sync import living
 from shoal.sync.algorithm import Algorithm
 
@@ -27,11 +26,7 @@ def distribute(
     `algorithm` is a plugin's name, built with `options`, or an instance. Each update takes the mean
     gradient of `accumulate` batches. All workers start from rank 0's weights and optimizer state.
     """
-    if (
-        isinstance(accumulate, bool)
-        or not isinstance(accumulate, numbers.Integral)
-        or accumulate < 1
-    ):
+    if not is_count(accumulate):
         raise ConfigError(f"accumulate is a whole number of batches from 1 up, not {accumulate!r}.")
     instance = plugins.resolve("optimizer", algorithm, options)
 

@@ -1,6 +1,5 @@
 """Measures the gradients' variance and noise scale, from the workers' disagreement."""
 
-import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ import tensorflow as tf
 from shoal import ops
 from shoal.comm.group import Group
 from shoal.comm.mesh import mesh
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, is_count
 from shoal.ops import Tensor
 from shoal.sync import batch
 from shoal.sync import variables as tools
@@ -30,7 +29,7 @@ class NoiseSettings:
     report: Callable[[dict[str, Tensor]], Any] | None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.every, numbers.Integral) or self.every < 1:
+        if not is_count(self.every):
             raise ConfigError(f"Measure gradients every 1 or more updates, not {self.every!r}.")
         if not 0 <= self.smoothing < 1:
             raise ConfigError(f"smoothing is at least 0 and below 1, not {self.smoothing!r}.")
