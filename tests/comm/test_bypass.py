@@ -9,11 +9,12 @@ import pytest
 
 import shoal
 from support.commands import SHOAL
-from support.mpi import on_hosts
+from support.mpi import needs_one_host, on_hosts
 from support.pool import Pool, RemoteError
 from support.stragglers import hold
 
 NEVER_LATE = 60  # seconds
+one_host = needs_one_host("stragglers are bypassed on one host only")
 
 
 def data(rank, call):
@@ -45,6 +46,7 @@ def reduce_without(late, op, folder):
     return results, bypass.absences, bypass.dropped
 
 
+@one_host
 @pytest.mark.parametrize(
     ("size", "late", "op"), [(2, 0, "mean"), (2, 1, "sum"), (3, 0, "sum"), (3, 2, "mean")]
 )
@@ -65,6 +67,7 @@ def reduce_at_random_times():
     return results, bypass.absences, bypass.dropped
 
 
+@one_host
 @pytest.mark.parametrize("size", [3, 4])
 def test_all_agree_on_who_contributed_whoever_is_late(workers, size):
     assert check_against_contributors(workers(size).run(reduce_at_random_times), "max")
@@ -81,6 +84,7 @@ def fill_backlog(folder):
         (folder / str(call)).touch()
 
 
+@one_host
 def test_the_others_wait_once_the_backlog_is_full(workers, tmp_path):
     workers(2).run(fill_backlog, tmp_path)
 
@@ -96,6 +100,7 @@ def recover(folder):
     return bypass.dropped[1]
 
 
+@one_host
 def test_a_worker_that_is_no_longer_slow_rejoins(workers, tmp_path):
     assert 3 <= workers(2).run(recover, tmp_path)[0] < 59
 
@@ -109,6 +114,7 @@ def reduce_in_time():
     return bypass.dropped
 
 
+@one_host
 def test_with_nobody_late_it_is_the_ordinary_all_reduce(workers):
     assert workers(3).run(reduce_in_time) == [[0, 0, 0]] * 3
 
@@ -127,6 +133,7 @@ def misbehave(fault, folder):
         shoal.barrier()
 
 
+@one_host
 @pytest.mark.parametrize(
     ("fault", "message"),
     [("shape", "disagree on the shapes"), ("barrier", "rank 1 went on to another collective")],

@@ -185,9 +185,11 @@ def test_a_list_of_mixed_types_and_shapes_is_one_collective(workers, size):
             np.testing.assert_array_equal(result, value)
         before = shoal.world().messages_sent
         shoal.all_reduce([np.ones(3)] * 50)
-        return shoal.world().messages_sent - before
+        return shoal.world().messages_sent - before, len(shoal.world().cluster.members)
 
-    assert workers(size).run(check) == [size - 1] * size
+    messages, hosts = zip(*workers(size).run(check), strict=True)
+    through_a_leader = (size, hosts[0]) == (3, 2)
+    assert messages == ((1, 2, 1) if through_a_leader else (size - 1,) * size)
 
 
 def test_numbers_none_and_awkward_arrays(workers):

@@ -15,7 +15,10 @@ from shoal.comm import conditions
 from shoal.comm.emulation import Network
 from shoal.native import native
 from support.commands import SHOAL, run
+from support.mpi import needs_one_host
 from support.pool import Pool
+
+one_host = needs_one_host("a network is emulated on one host only")
 
 MB = 10**6
 T = 1000.0  # the clock's reading when a network starts
@@ -182,6 +185,7 @@ def timed(call, *arguments):
     return start, time.monotonic()
 
 
+@one_host
 @pytest.mark.parametrize(("size", "hosts"), [(2, 2), (3, 3), (3, 2)])
 def test_an_all_reduce_takes_at_least_its_rounds_and_its_bytes(emulating, size, hosts):
     def check():
@@ -198,6 +202,7 @@ def test_an_all_reduce_takes_at_least_its_rounds_and_its_bytes(emulating, size, 
     assert all(used < (small + medium + large) / 2 for _, used in results)  # they slept
 
 
+@one_host
 @pytest.mark.parametrize("topology", ["auto", "ring", "binary_tree"])
 def test_results_have_the_same_bits(emulating, topology):
     def check():
@@ -220,6 +225,7 @@ def test_results_have_the_same_bits(emulating, topology):
     assert emulating(3).run(check) == [True] * 3
 
 
+@one_host
 def test_a_changed_link_slows_a_sub_group_that_uses_it(emulating):
     def check():
         network = shoal.emulate("lan")
@@ -231,6 +237,7 @@ def test_a_changed_link_slows_a_sub_group_that_uses_it(emulating):
     assert span(filter(None, emulating(3).run(check))) >= 0.1
 
 
+@one_host
 def test_a_slow_worker_holds_the_others_up(emulating):
     def check():
         shoal.emulate(slow={"workers": 1, "factor": 3, "delay": "50ms"})
@@ -240,6 +247,7 @@ def test_a_slow_worker_holds_the_others_up(emulating):
     assert times[0][1] - times[1][0] >= 0.2
 
 
+@one_host
 def test_a_slow_workers_local_steps_count_in_the_measured_time(emulating):
     def check():
         from shoal.sync.meter import Meter
@@ -252,6 +260,7 @@ def test_a_slow_workers_local_steps_count_in_the_measured_time(emulating):
     assert min(emulating(2).run(check)) >= 0.25
 
 
+@one_host
 def test_ranks_must_agree_and_a_refusal_changes_nothing(emulating):
     def check():
         with pytest.raises(shoal.ConfigError, match="ranks 0 and 1 emulate different networks"):
@@ -261,6 +270,7 @@ def test_ranks_must_agree_and_a_refusal_changes_nothing(emulating):
     assert emulating(2).run(check) == [(None, (0, 0), 2)] * 2
 
 
+@one_host
 def test_a_signal_ends_every_ranks_wait_for_the_network():
     def check():
         shoal.emulate(latency="1000s")
@@ -275,6 +285,7 @@ def test_a_signal_ends_every_ranks_wait_for_the_network():
         assert "rank 0 was interrupted" in pool.run(check)[1]
 
 
+@one_host
 def test_a_fetch_takes_a_round_trip_and_its_bytes(emulating):
     def check():
         import tensorflow as tf

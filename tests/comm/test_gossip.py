@@ -222,7 +222,9 @@ def test_peers_that_do_not_match_are_an_error_on_every_rank(own_workers, to, sou
 
 def test_ranks_at_different_steps_notice(own_workers):
     def attempt():
-        with pytest.raises(shoal.CollectiveError, match=r"mix\(phase=0\).*mix\(phase=1\)"):
+        # News from another host can come after a rank has finished its own part of the mix.
+        first = r"mix\(phase=0\)" + "|barrier" * (len(shoal.world().cluster.members) > 1)
+        with pytest.raises(shoal.CollectiveError, match=rf"({first}).*mix\(phase=1\)"):
             shoal.mix(np.ones(3), shoal.rank() == 2)
             shoal.barrier()
 

@@ -6,6 +6,8 @@ import pytest
 
 import shoal
 from shoal import plugins
+from shoal.comm import mpi
+from support.mpi import needs_one_host
 
 pytestmark = pytest.mark.parametrize("wire", ["float16", "bfloat16"])
 
@@ -15,7 +17,7 @@ def data(length, dtype="float32"):
 
 
 def rounded(x, wire):
-    return x.astype(wire).astype(x.dtype)
+    return x.astype(getattr(ml_dtypes, wire, wire)).astype(x.dtype)
 
 
 def bytes_of(call, *arguments, **options):
@@ -39,6 +41,8 @@ def test_every_topology_sends_half_and_gives_all_ranks_the_same_bits(routed, siz
                     assert result.dtype == x.dtype
                     assert (abs(result - exact) <= error * exact).all()
                     results.append(shoal.dot(result, x[0]))
+            if name == "native" and mpi.membership():
+                continue  # what MPI's own all-reduce moves is not counted
             for call, argument in (shoal.all_reduce, "mean"), (shoal.mix, 0):
                 whole = bytes_of(call, x[rank], argument)
                 assert 2 * bytes_of(call, x[rank], argument, wire=wire) == whole > 0
@@ -48,6 +52,7 @@ def test_every_topology_sends_half_and_gives_all_ranks_the_same_bits(routed, siz
     assert others == [first] * (size - 1)
 
 
+@needs_one_host("between hosts a sum takes two hops")
 def test_a_reduction_in_one_hop_rounds_its_inputs_and_its_result(workers, wire):
     def check():
         x, big = data(100_000), np.arange(5) + 2**40

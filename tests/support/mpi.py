@@ -1,5 +1,6 @@
 """Starts MPI ranks on this machine that take each other to be on the hosts that a test names."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -26,6 +27,11 @@ BOTH_MPIS = [
     pytest.param(MPICH, id="mpich"),
     pytest.param(OPEN_MPI, id="open_mpi", marks=[needs_open_mpi, pytest.mark.slow]),
 ]
+
+
+def needs_one_host(reason):
+    """For a test whose pool TEST_OVER_MPI would spread over several."""
+    return pytest.mark.skipif(bool(os.getenv("TEST_OVER_MPI")), reason=reason)
 
 
 def on_hosts(hosts, mpiexec=MPICH):
