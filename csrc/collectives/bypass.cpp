@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <limits>
 
 #include "collectives/plans.h"
 #include "transport/shared_memory.h"
@@ -13,11 +12,9 @@
 namespace shoal {
 namespace {
 
-using Seconds = std::chrono::duration<double>;
 // What a poll gives: nothing if the wait is over, and otherwise the latest time to poll again.
 using Until = std::optional<double>;
 
-constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr double kYieldSeconds = 1e-3, kNapSeconds = 0.05, kReportSeconds = 60;
 // A ledger holds this many bytes of results, or this many like the first if that is more.
 constexpr size_t kLeastCapacity = size_t{1} << 30, kLeastResults = 8;
@@ -25,13 +22,9 @@ constexpr size_t kMostQuorums = 32, kMostAbsences = 100'000;
 
 std::atomic<bool> switch_is_on = false;
 
-double now() { return Seconds(Clock::now().time_since_epoch()).count(); }
-
-size_t length(const Buffer& buffer) { return buffer.count * size_of(buffer.dtype); }
-
 size_t bytes_of(const Collective& call) {
   size_t bytes = 0;
-  for (const Buffer& buffer : call.buffers) bytes += length(buffer);
+  for (const Buffer& buffer : call.buffers) bytes += buffer.bytes();
   return bytes;
 }
 
@@ -102,7 +95,7 @@ double Bypass::offer(const Collective& call, const Cancelled& cancelled) {
   }
   group_->emulated()->dawdle(cancelled);
   if (catches_up()) {
-    std::memcpy(ledger_->ballot(rank_), call.buffers.back().input, length(call.buffers.back()));
+    std::memcpy(ledger_->ballot(rank_), call.buffers.back().input, call.buffers.back().bytes());
   }
   const double arrived = now();
   const Ledger::Bid bid{++calls_ > rounds_, is_first || !is_on(), call.weight,
@@ -174,7 +167,7 @@ bool Bypass::has_more(const Cancelled& cancelled) {
 double Bypass::take(const Collective& call, const Cancelled& cancelled) {
   if (std::exchange(has_more_, false)) return receive(call, cancelled);
   for (const Buffer& buffer : call.buffers) {
-    if (buffer.output != buffer.input) std::memcpy(buffer.output, buffer.input, length(buffer));
+    if (buffer.output != buffer.input) std::memcpy(buffer.output, buffer.input, buffer.bytes());
   }
   return kNoResult;
 }
@@ -267,7 +260,7 @@ double Bypass::contribute(const Collective& call, const Ledger::Round& round,
     const Clock::time_point start = Clock::now();
     std::byte* place = ledger_->result(round);
     for (const Buffer& buffer : call.buffers) {
-      place = std::copy_n(static_cast<const std::byte*>(buffer.output), length(buffer), place);
+      place = std::copy_n(static_cast<const std::byte*>(buffer.output), buffer.bytes(), place);
     }
     group_->meter()->add({Meter::kCollectives, "keep for stragglers", static_cast<int64_t>(rounds_),
                           start, Traffic{}, round.bytes, false});
@@ -297,8 +290,8 @@ double Bypass::receive(const Collective& call, const Cancelled& cancelled) {
   emulated.sleep_until(emulated.ask(members_[round.chair], round.bytes, cancelled), cancelled);
   const std::byte* place = ledger_->result(round);
   for (const Buffer& buffer : call.buffers) {
-    std::copy_n(place, length(buffer), static_cast<std::byte*>(buffer.output));
-    place += length(buffer);
+    std::copy_n(place, buffer.bytes(), static_cast<std::byte*>(buffer.output));
+    place += buffer.bytes();
   }
   group_->meter()->add({Meter::kStore, "catch up", static_cast<int64_t>(rounds_), start,
                         Traffic{round.bytes, 1, {}}, round.bytes, false});

@@ -11,6 +11,8 @@ namespace shoal {
 // The output may be the input, and otherwise overlaps nothing. `count` is the input's: see
 // Collective::output_count. A send has no output.
 struct Buffer {
+  size_t bytes() const { return count * size_of(dtype); }  // of the input
+
   const void* input;
   void* output;
   size_t count;

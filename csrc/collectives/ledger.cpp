@@ -1,12 +1,11 @@
 #include "collectives/ledger.h"
 
 #include <algorithm>
-#include <limits>
+
+#include "transport/clock.h"
 
 namespace shoal {
 namespace {
-
-constexpr double kNever = std::numeric_limits<double>::infinity();
 
 // Steps that differ by less than this differ by chance.
 constexpr double kNoiseSeconds = 1e-3;

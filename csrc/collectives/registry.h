@@ -8,7 +8,7 @@
 
 namespace shoal {
 
-// TensorFlow's ops hold only an id, and find its group or store when they run.
+// TensorFlow's ops hold only an id, and find its group, store or bypass when they run.
 template <class T>
 class Registry {
  public:
@@ -20,7 +20,7 @@ class Registry {
   std::shared_ptr<T> find(uint32_t id) {
     const std::lock_guard lock(mutex_);
     if (auto object = objects_[id].lock()) return object;
-    throw Error("this op was built for a group or store that does not exist in this process");
+    throw Error("this op was built for a group, store or bypass that this process does not have");
   }
 
  private:

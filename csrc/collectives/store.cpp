@@ -20,8 +20,6 @@ struct alignas(kCacheLine) Label {
   bool written;
 };
 
-size_t length(const Buffer& buffer) { return buffer.count * size_of(buffer.dtype); }
-
 size_t file_bytes(size_t writers, size_t size, size_t bytes) {
   return size * sizeof(Member) + (1 + writers * (size + 1)) * (sizeof(Label) + bytes);
 }
@@ -123,8 +121,8 @@ void Store::publish(const Collective& values, int64_t version, const Cancelled& 
     new (place) Label{version, values.contents, true};
     place += sizeof(Label);
     for (const Buffer& buffer : values.buffers) {
-      if (buffer.count > 0) std::memcpy(place, buffer.input, length(buffer));
-      place += round_up(length(buffer), kCacheLine);
+      if (buffer.count > 0) std::memcpy(place, buffer.input, buffer.bytes());
+      place += round_up(buffer.bytes(), kCacheLine);
     }
   });
   meter_->add({Meter::kStore, "publish", version, start, {}, payload, false});
@@ -158,9 +156,9 @@ int64_t Store::fetch(const Collective& values, int64_t peer, double a, double b,
     if (!copy) {
       queue->blend(buffer.dtype, buffer.output, a, buffer.input, b, place, buffer.count);
     } else if (buffer.count > 0) {
-      std::memcpy(buffer.output, place, length(buffer));
+      std::memcpy(buffer.output, place, buffer.bytes());
     }
-    place += round_up(length(buffer), kCacheLine);
+    place += round_up(buffer.bytes(), kCacheLine);
   }
   if (answered > 0) emulated_->sleep_until(answered, cancelled);
   const Traffic traffic = peer == rank_ ? Traffic{} : Traffic{payload, 1, {}};
@@ -186,8 +184,8 @@ Memory Store::read(int peer, const Cancelled& cancelled) {
 size_t Store::checked_payload(const Collective& values) const {
   size_t payload = 0, bytes = 0;
   for (const Buffer& buffer : values.buffers) {
-    payload += length(buffer);
-    bytes += round_up(length(buffer), kCacheLine);
+    payload += buffer.bytes();
+    bytes += round_up(buffer.bytes(), kCacheLine);
   }
   if (bytes != bytes_) throw Error(concat("this store holds ", bytes_, " bytes, not ", bytes));
   return payload;

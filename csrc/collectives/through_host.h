@@ -15,7 +15,7 @@ double through_host(const Collective& call, Mirror& mirror, const Body& body) {
   double result;
   mirror.run(call.device, [&] {
     for (Buffer& buffer : copy.buffers) {
-      const size_t read = buffer.count * size_of(buffer.dtype);
+      const size_t read = buffer.bytes();
       const size_t written = call.output_count(buffer.count) * size_of(buffer.dtype);
       if (buffer.input == buffer.output && read == written) {
         buffer.input = buffer.output = mirror.update(buffer.output, read);

@@ -116,7 +116,7 @@ Array Arrays::keep(Array array) {
 void require_separate(const Collective& call, const char* what) {
   std::vector<Range> ranges;
   for (const Buffer& buffer : call.buffers) {
-    const size_t bytes = buffer.count * size_of(buffer.dtype);
+    const size_t bytes = buffer.bytes();
     if (bytes == 0) continue;
     ranges.push_back(range(buffer.output, call.output_count(bytes), true));
     if (buffer.input != buffer.output) ranges.push_back(range(buffer.input, bytes));

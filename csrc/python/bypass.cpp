@@ -1,10 +1,9 @@
-#include "python/bypass.h"
-
 #include <pybind11/stl.h>
 
 #include "collectives/bypass.h"
 #include "collectives/through_host.h"
 #include "python/arrays.h"
+#include "python/bindings.h"
 #include "python/interruptible.h"
 
 namespace shoal {

@@ -1,7 +1,6 @@
-#include "python/emulation.h"
-
 #include <pybind11/stl.h>
 
+#include "python/bindings.h"
 #include "transport/virtual_network.h"
 
 namespace shoal {

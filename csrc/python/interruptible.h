@@ -12,7 +12,7 @@ namespace shoal {
 // Runs `wait` without the GIL. It is given a test that runs Python's signal handlers, so Ctrl-C
 // ends the wait and raises what the handler raised.
 template <class Wait>
-auto interruptible(const Wait& wait) {
+void interruptible(const Wait& wait) {
   std::optional<pybind11::error_already_set> interruption;
   const Cancelled cancelled = [&] {
     // Only the main thread runs handlers, and another must not take the GIL while Python exits.

@@ -7,11 +7,9 @@
 #include "collectives/store.h"
 #include "cuda/runtime.h"
 #include "python/arrays.h"
-#include "python/bypass.h"
-#include "python/emulation.h"
+#include "python/bindings.h"
 #include "python/interruptible.h"
 #include "python/kernels.h"
-#include "python/network.h"
 #include "transport/network.h"
 #include "transport/shared_memory.h"
 
@@ -277,7 +275,7 @@ PYBIND11_MODULE(_native, module) {
       .def("all_reduce", all_reduce)
       .def("run", run);
 
-  define_network(module);
+  bind_network(module);
 
   py::class_<SharedFile, std::shared_ptr<SharedFile>>(module, "SharedFile")
       .def(py::init<std::string>())

@@ -1,10 +1,9 @@
-#include "python/network.h"
-
 #include <pybind11/stl.h>
 
 #include <cstdio>
 
 #include "collectives/group.h"
+#include "python/bindings.h"
 #include "transport/mpi.h"
 
 namespace shoal {
@@ -30,7 +29,7 @@ class Watchdog {
 
 }  // namespace
 
-void define_network(pybind11::module_& module) {
+void bind_network(pybind11::module_& module) {
   pybind11::class_<Watchdog>(module, "Watchdog")
       .def(pybind11::init<double, std::string>())
       .def("cancel", &Watchdog::cancel);

@@ -6,13 +6,9 @@
 namespace shoal {
 namespace {
 
-using Seconds = std::chrono::duration<double>;
-
 constexpr double kNapSeconds = 0.05;
 // A sleeper wakes up to about this late, which is longer than a local network's latency.
 constexpr double kWakingSeconds = 200e-6;
-
-double now() { return Seconds(Clock::now().time_since_epoch()).count(); }
 
 }  // namespace
 

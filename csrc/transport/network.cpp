@@ -12,7 +12,6 @@ namespace shoal {
 namespace {
 
 using namespace std::chrono_literals;
-using Seconds = std::chrono::duration<double>;
 
 constexpr Nanoseconds kIdlePause = 20ms;
 constexpr double kWatchSeconds = 0.2;

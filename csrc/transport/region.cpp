@@ -4,7 +4,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cstdio>
+#include <algorithm>
 
 namespace shoal {
 namespace {
@@ -12,6 +12,13 @@ namespace {
 constexpr uint64_t kMagic = 0x53484f414c000003;  // "SHOAL" and the version of this layout
 constexpr size_t kSignatureWords = sizeof(Signature) / sizeof(uint64_t);
 enum FailureState : uint32_t { kHealthy, kBeingWritten, kFailed };
+
+// How many of the first `most` bytes are whole UTF-8 characters. Python cannot show half of one.
+size_t whole_characters(const std::string& text, size_t most) {
+  size_t length = std::min(text.size(), most);
+  while (length > 0 && (text[length] & 0xc0) == 0x80) --length;
+  return length;
+}
 
 }  // namespace
 
@@ -141,7 +148,7 @@ void Region::fail(const Failure& failure) {
     return;
   }
   header_->exited_rank = failure.exited_rank;
-  std::snprintf(header_->reason, sizeof header_->reason, "%s", failure.reason.c_str());
+  failure.reason.copy(header_->reason, whole_characters(failure.reason, kReasonBytes - 1));
   header_->failure_state = kFailed;
   for (int rank = 0; rank < size_; ++rank) wake(rank);
 }

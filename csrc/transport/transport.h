@@ -1,17 +1,14 @@
 // How the executor moves bytes. Messages from one rank to another arrive in the order sent.
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <vector>
 
 #include "kernels/queue.h"
+#include "transport/clock.h"
 #include "transport/signature.h"
 
 namespace shoal {
-
-using Clock = std::chrono::steady_clock;
-using Nanoseconds = std::chrono::nanoseconds;
 
 // Asked now and then during a long wait. Returning true ends the wait, and the group with it.
 using Cancelled = std::function<bool()>;

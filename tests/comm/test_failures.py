@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import shoal
+from shoal.native import native
 
 ONES = np.ones(6, np.float32)
 
@@ -122,3 +123,11 @@ def test_shared_memory_stays_small_and_out_of_dev_shm(own_workers):
         return end - start
 
     assert max(own_workers(3).run(mapped)) < 7 * 2**20
+
+
+@pytest.mark.parametrize("padding", ["", "a", "aa"])
+def test_a_long_reason_for_a_failure_is_cut_between_characters(padding):
+    region, reason = native.Region(size=1, cores=1, timeout=0), padding + "€" * 1000
+    region.fail(reason)
+    kept, _ = region.failure()
+    assert reason.startswith(kept) and len(kept) > 300
