@@ -24,7 +24,7 @@ _SECONDS, _WAITING = 2, 4  # places in _counters
 
 
 class Meter:
-    """Counts from its creation. docs/algorithms.md defines the measurements."""
+    """Counts from its creation. docs/measurements.md defines the measurements."""
 
     def __init__(self, synchronizers: Sequence[Synchronizer]) -> None:
         self._synchronizers = synchronizers
