@@ -10,7 +10,7 @@ import pytest
 
 import shoal
 from shoal import plugins
-from shoal.comm.group import prove_routes
+from shoal.comm.routing import prove_routes
 from shoal.native import native
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import shoal
 from shoal import plugins
-from shoal.comm.group import prove_gossip, prove_routes
+from shoal.comm.routing import prove_gossip, prove_routes
 from support.commands import SHOAL, run, write
 
 SIZES = [*range(1, 10), 12, 16, 31, 64]

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 import shoal
 from shoal import Add, Copy, plugins
-from shoal.comm.group import prove_routes
 from shoal.comm.proof import prove
+from shoal.comm.routing import prove_routes
 
 
 @pytest.mark.parametrize("name", plugins.names("topology"))

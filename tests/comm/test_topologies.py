@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import shoal
 from shoal import plugins
-from shoal.comm.group import prove_gossip, prove_routes
 from shoal.comm.proof import prove
+from shoal.comm.routing import prove_gossip, prove_routes
 from shoal.comm.trees import set_tree
 
 # The leaders are 0, 1, 4 and 6.

@@ -9,8 +9,8 @@ import pytest
 
 import shoal
 from shoal import plugins
-from shoal.comm.group import prove_gossip, prove_routes
 from shoal.comm.lowering import lower
+from shoal.comm.routing import prove_gossip, prove_routes
 from shoal.comm.schedule import all_gather_schedule, broadcast_schedule
 from support.commands import ROOT, succeed
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shoal
-from shoal.comm.group import prove_routes
+from shoal.comm.routing import prove_routes
 
 
 def joins(size, edges):

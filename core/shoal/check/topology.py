@@ -11,9 +11,9 @@ import numpy as np
 import shoal
 from shoal.check.rehearsal import Rehearsal
 from shoal.check.suite import Failed, NotApplicable, Suite, once, require
-from shoal.comm.group import prove_gossip, prove_routes
 from shoal.comm.lowering import Plans, lower
 from shoal.comm.objects import gather_objects
+from shoal.comm.routing import prove_gossip, prove_routes
 from shoal.comm.topology import Cluster, Topology
 from shoal.data.dataset import Array
 from shoal.errors import ConfigError

@@ -1,80 +1,23 @@
-"""Groups of workers, and the plans that their collectives follow."""
+"""Groups of workers, and the group of them all."""
 
-import hashlib
 import itertools
 import json
 import operator
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from shoal import environment, plugins
 from shoal.comm import mpi
-from shoal.comm.gossip import Gossip, links_of
-from shoal.comm.lowering import Plans, lower
-from shoal.comm.proof import prove
-from shoal.comm.schedule import Schedule, all_gather_schedule, broadcast_schedule
+from shoal.comm.routing import Routing
 from shoal.comm.topology import Cluster, Topology
 from shoal.errors import ConfigError, PluginError
 from shoal.native import native
 
 _subgroup_ids = itertools.count(1)
-
-
-def prove_routes(topology: Topology, ranks: Cluster | int) -> dict[int, Schedule]:
-    """The topology's proved all-reduce for each range of sizes, by its least number of bytes."""
-    with _proving(topology, ranks) as cluster:
-        routes = topology.routes(cluster)
-        if min(routes, default=None) != 0:
-            raise PluginError("its routes must start at 0 bytes")
-        return {least: prove(routes[least], cluster.size) for least in sorted(routes)}
-
-
-def prove_gossip(
-    topology: Topology, ranks: Cluster | int, routes: Mapping[int, Schedule] | None = None
-) -> Gossip:
-    """The topology's checked gossip graphs. Passing its `routes` saves proving them again."""
-    with _proving(topology, ranks) as cluster:
-        if (graphs := topology.graphs(cluster)) is not None:
-            return Gossip(type(topology).__name__, graphs, cluster.size)
-    routes = routes or prove_routes(topology, cluster)
-    return Gossip(type(topology).__name__, [links_of(routes[max(routes)])], cluster.size)
-
-
-@contextmanager
-def _proving(topology: Topology, ranks: Cluster | int) -> Iterator[Cluster]:
-    """Names the topology in an error. A number of ranks stands for one host."""
-    cluster = ranks if isinstance(ranks, Cluster) else Cluster((0,) * ranks)
-    try:
-        yield cluster
-    except PluginError as error:
-        name = type(topology).__name__
-        raise PluginError(f"topology {name} is wrong for {cluster.size} workers: {error}") from None
-
-
-class _Routing(NamedTuple):
-    """What one rank derives from a topology on one cluster."""
-
-    fingerprint: int
-    schedules: dict[int, Schedule]
-    gossip: Gossip
-    plans: dict[int, Plans]
-    mixes: tuple[Any, Any]
-
-
-def _routing(topology: Topology, cluster: Cluster, rank: int) -> _Routing:
-    schedules = prove_routes(topology, cluster)
-    gossip = prove_gossip(topology, cluster, schedules)
-    routes = {str(least): schedule.rounds for least, schedule in schedules.items()}
-    edges = [graph.edges for graph in gossip.graphs]
-    text = json.dumps([routes, edges, bool(topology.nccl), topology.native])
-    fingerprint = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
-    plans = {least: Plans(lower(s, rank)) for least, s in schedules.items()}
-    mixes = gossip.plans(rank, push=False), gossip.plans(rank, push=True)
-    return _Routing(fingerprint, schedules, gossip, plans, mixes)
 
 
 class Group:
@@ -95,7 +38,7 @@ class Group:
         self._planned: set[tuple[str, int]] = set()
         self._subgroups: dict[tuple[int, ...], Group] = {}
         self._refusal: str | None = None  # why it has no plans
-        self._prepared: dict[tuple[Cluster, int], tuple[Topology, _Routing]] = {}
+        self._prepared: dict[tuple[Cluster, int], tuple[Topology, Routing]] = {}
         self.inherit(topology)
 
     def inherit(self, topology: Topology) -> None:
@@ -200,16 +143,16 @@ class Group:
         else:
             self._follow(topology, self.prepare(members, topology))
 
-    def prepare(self, members: Sequence[int], topology: Topology) -> _Routing:
+    def prepare(self, members: Sequence[int], topology: Topology) -> Routing:
         """Prove and plan ahead of `set_members`. A process that is to leave plans as rank 0."""
         own = self.members[self.rank]
         place = self.cluster_of(members), members.index(own) if own in members else 0
         if place not in self._prepared or self._prepared[place][0] is not topology:
-            self._prepared[place] = topology, _routing(topology, *place)
+            self._prepared[place] = topology, Routing(topology, *place)
         routing = self._prepared[place][1]
         for kind, root in self._planned:
             if root < len(members):
-                _add_plans(routing, place[1], kind, root)
+                routing.add_plans(kind, root)
         return routing
 
     def set_hosts(self, processes: Cluster) -> None:
@@ -229,17 +172,17 @@ class Group:
         if topology.native and environment.rank() == 0 and not mpi.membership():
             warnings.warn("this job does not use MPI, so Shoal does the sums itself", stacklevel=2)
         self._prepared = {k: held for k, held in self._prepared.items() if held[0] is not topology}
-        self._follow(topology, _routing(topology, self.cluster, self.rank))
+        self._follow(topology, Routing(topology, self.cluster, self.rank))
 
-    def _follow(self, topology: Topology, routing: _Routing) -> None:
+    def _follow(self, topology: Topology, routing: Routing) -> None:
         with self._lock:
             for kind, root in self._planned:
-                _add_plans(routing, self.rank, kind, root)
+                routing.add_plans(kind, root)
             self._install(topology, routing)
             self._routing = routing
             self.topology, self.gossip, self._refusal = topology, routing.gossip, None
 
-    def _install(self, topology: Topology, routing: _Routing) -> None:
+    def _install(self, topology: Topology, routing: Routing) -> None:
         self.handle.set_topology(
             routing.fingerprint, routing.plans, *routing.mixes, topology.nccl, topology.native
         )
@@ -261,18 +204,9 @@ class Group:
         if not 0 <= root < self.size:
             raise ConfigError(f"root={root} is not a rank: use 0 to {self.size - 1}")
         with self._lock:
-            _add_plans(self._routing, self.rank, kind, root)
+            self._routing.add_plans(kind, root)
             self._install(self.topology, self._routing)
             self._planned.add((kind, root))
-
-
-def _add_plans(routing: _Routing, rank: int, kind: str, root: int) -> None:
-    for least, schedule in routing.schedules.items():
-        plans = routing.plans[least]
-        if kind == "broadcast" and root not in plans.broadcasts:
-            plans.broadcasts[root] = lower(broadcast_schedule(schedule, root), rank)
-        elif kind == "all_gather" and plans.all_gather is None:
-            plans.all_gather = lower(all_gather_schedule(schedule), rank)
 
 
 class _Subgroup(Group):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 
 from shoal import environment, plugins
-from shoal.comm.group import prove_routes
+from shoal.comm.routing import prove_routes
 from shoal.errors import ConfigError
 from shoal.launch import hosts
 from shoal.launch.job import Job

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from shoal import plugins
-from shoal.comm.group import prove_gossip, set_topology, world
+from shoal.comm.group import set_topology, world
+from shoal.comm.routing import prove_gossip
 from shoal.comm.topology import Cluster, Graphs, Rounds, Topology
 
 Choice = dict[str, Any] | None  # a topology plugin's name, with its options

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal import environment, plugins
-from shoal.comm.group import prove_routes
+from shoal.comm.routing import prove_routes
 from shoal.errors import WorkerError
 from shoal.launch import hosts
 from shoal.launch.job import Job
