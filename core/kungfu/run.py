@@ -10,12 +10,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TextIO
 
 from kungfu.cmd import EPOCHS_FILE
 from kungfu.resizing import INITIAL
 from shoal import environment
 from shoal.cli import run_command
-from shoal.errors import ConfigError, WorkerError, suggest
+from shoal.errors import ConfigError, suggest
 from shoal.launch import hosts
 from shoal.launch.command import run_job
 from shoal.launch.job import Job
@@ -124,19 +125,24 @@ def _run(flags: dict[str, str], command: list[str]) -> None:
         print(f"shoal: -np {workers} leaves no worker for this host", file=sys.stderr)
         return
     time.sleep(_seconds(flags.get("delay", "0")))
-    verdict = "all workers finished"
-    try:
-        with tempfile.NamedTemporaryFile() as epochs:
-            if patience:
-                os.environ[EPOCHS_FILE] = epochs.name
+    with _open_log(flags) as log, tempfile.NamedTemporaryFile() as epochs:
+        if patience:
+            os.environ[EPOCHS_FILE] = epochs.name
+        try:
             run_job(job, lambda job: replace(job, command=_resumed(command, epochs.name)))
-    except WorkerError as error:
-        verdict = str(error)
-        raise
-    finally:
-        if flags.get("logfile"):
-            with Path(flags.get("logdir", ""), flags["logfile"]).open("a") as file:
-                print(verdict, file=file)
+        except BaseException as error:
+            print(str(error) or type(error).__name__, file=log)
+            raise
+        print("all workers finished", file=log)
+
+
+def _open_log(flags: dict[str, str]) -> TextIO:
+    path = Path(flags.get("logdir", ""), flags.get("logfile") or os.devnull)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("a")
+    except OSError as error:
+        raise ConfigError(f"Cannot write -logfile {path}: {error.strerror}.") from None
 
 
 def _with_spares(workers: int, listed: list[hosts.Host], flags: dict[str, str]) -> int:

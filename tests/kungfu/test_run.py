@@ -69,9 +69,16 @@ def test_a_hostfile_saved_on_windows(tmp_path):
         ),
         ("-w true", "give the slots"),
         ("-elastic-mode reload true", "drop -elastic-mode"),
+        ("-logfile / true", "Cannot write -logfile /"),
         ("-timeout 5 true", "not a duration"),
     ],
 )
 def test_what_it_cannot_do_is_one_message(arguments, message):
     result = run(KUNGFU_RUN, *arguments.split())
     assert result.returncode != 0 and message in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_the_logfile_of_a_job_that_never_started_says_so(tmp_path):
+    log = tmp_path / "new/run.log"
+    assert run(KUNGFU_RUN, "-logfile", log, "no-such-program").returncode != 0
+    assert "no-such-program" in log.read_text()
