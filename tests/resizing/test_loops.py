@@ -80,6 +80,23 @@ def test_a_policy_can_take_back_a_resize_that_has_not_been_made(workers):
     assert run_elastic(workers(3), look_often_in_a_step) == [outcome, outcome, None]
 
 
+def broadcast_from_rank_1():
+    import tensorflow as tf
+
+    traced = tf.function(lambda x: shoal.broadcast(x, root=1))
+    traced.get_concrete_function(tf.constant(0))
+    seen = []
+    for step in steps([1, 2]):
+        shoal.set_topology("ring")  # for which no size has been planned
+        if step:
+            seen.append(int(traced(tf.constant(shoal.rank()))))
+    return seen
+
+
+def test_a_traced_broadcast_outlasts_the_absence_of_its_root(workers):
+    assert run_elastic(workers(3), broadcast_from_rank_1) == [[1], [1], None]
+
+
 def sleep_through(seconds):
     start = None
     for step in steps([1, 4]):

@@ -35,6 +35,8 @@ class Group:
         self.handle = handle
         self._processes = processes or Cluster((0,) * handle.size)
         self._lock = threading.Lock()
+        # Kinds and roots. A trace asks only once, and its root may leave and come back.
+        self._asked: set[tuple[str, int]] = set()
         self._planned: set[tuple[str, int]] = set()
         self._subgroups: dict[tuple[int, ...], Group] = {}
         self._refusal: str | None = None  # why it has no plans
@@ -137,7 +139,7 @@ class Group:
         members, topology = list(members), topology or self.topology
         with self._lock:
             self.handle.set_members(members)
-            self._planned = {(kind, root) for kind, root in self._planned if root < self.size}
+            self._planned = {(kind, root) for kind, root in self._asked if root < self.size}
         if self.rank < 0:
             self.topology = topology
         else:
@@ -150,7 +152,7 @@ class Group:
         if place not in self._prepared or self._prepared[place][0] is not topology:
             self._prepared[place] = topology, Routing(topology, *place)
         routing = self._prepared[place][1]
-        for kind, root in self._planned:
+        for kind, root in self._asked:
             if root < len(members):
                 routing.add_plans(kind, root)
         return routing
@@ -206,6 +208,7 @@ class Group:
         with self._lock:
             self._routing.add_plans(kind, root)
             self._install(self.topology, self._routing)
+            self._asked.add((kind, root))
             self._planned.add((kind, root))
 
 
