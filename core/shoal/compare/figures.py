@@ -15,18 +15,14 @@ from matplotlib.lines import Line2D
 
 from shoal.compare.groups import Group
 from shoal.compare.results import Comparison
-from shoal.compare.runs import COSTS
+from shoal.compare.runs import COST_NAMES, COSTS
 from shoal.compare.table import marked_labels, printable
 from shoal.data.dataset import Array
 
 MOST_CURVES = 24
 _COLUMN, _PAGE, _PLOT_HEIGHT = 3.3, 6.9, 2.15  # inches
 _CHARACTERS_PER_INCH = 17
-_AXES = {
-    "step": ("steps", "Steps"),
-    "seconds": ("seconds", "Seconds of training"),
-    "bytes_sent": ("bytes", "Bytes sent"),
-}
+_AXES = {"step": "Steps", "seconds": "Seconds of training", "bytes_sent": "Bytes sent"}
 # Okabe and Ito's colours, without yellow. Markers and dashes tell curves apart with no colour.
 _COLOURS = ("#000000", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
 _MARKERS = "os^DvPX*"
@@ -73,7 +69,7 @@ def draw(comparison: Comparison, folder: Path) -> None:
     curves = [_Curve(labels[i], _style(i), _stack(group)) for i, group in enumerate(groups)]
 
     key = comparison.metric.key
-    layouts = {f"{key}-{_AXES[cost][0]}": (cost,) for cost in COSTS} | {key: COSTS}
+    layouts = {f"{key}-{COST_NAMES[cost]}": (cost,) for cost in COSTS} | {key: COSTS}
     with matplotlib.style.context(["default", _STYLE]):
         for name, costs in layouts.items():
             figure = _figure(comparison, curves, costs, notes)
@@ -171,7 +167,7 @@ def _plot(axes: Axes, comparison: Comparison, curves: Sequence[_Curve], cost: st
         axes.plot(x, y.mean(0), markevery=marked, **curve.style)
         axes.fill_between(x, y.min(0), y.max(0), color=curve.style["color"], alpha=0.13, lw=0)
 
-    axes.set_xlabel(_AXES[cost][1] + " (log scale)" * logarithmic)
+    axes.set_xlabel(_AXES[cost] + " (log scale)" * logarithmic)
     plain = ticker.StrMethodFormatter("{x:,.10g}")
     if logarithmic:
         axes.set_xscale("log")

@@ -19,7 +19,9 @@ from shoal.train.config import flatten
 from shoal.train.folder import FORMAT_VERSION, RunFolder
 from shoal.train.status import read_status
 
-COSTS = ("step", "seconds", "bytes_sent")  # what a metric is drawn against
+# What a metric is drawn against: the keys of metrics.jsonl, and their names in columns and files.
+COST_NAMES = {"step": "steps", "seconds": "seconds", "bytes_sent": "bytes"}
+COSTS = tuple(COST_NAMES)
 
 
 @dataclasses.dataclass

@@ -7,9 +7,7 @@ from typing import Any
 
 from shoal.compare.groups import spell
 from shoal.compare.results import Comparison
-from shoal.compare.runs import COSTS
-
-_COST_NAMES = dict(zip(COSTS, ("steps", "seconds", "bytes"), strict=True))
+from shoal.compare.runs import COST_NAMES
 
 Row = dict[str, Any]
 
@@ -32,7 +30,7 @@ def _groups(comparison: Comparison) -> Iterator[Row]:
         for key in _finals(comparison):
             row[key], row[f"{key}_margin"], _ = comparison.final(group, key) or (None, None, False)
         row |= {"target": comparison.target, "reached": comparison.reached(group)}
-        for cost, name in _COST_NAMES.items():
+        for cost, name in COST_NAMES.items():
             mean, margin, at_least = comparison.to_target(group, cost) or (None, None, False)
             row[f"{name}_to_target"] = None if at_least else mean
             row[f"{name}_to_target_margin"] = margin
@@ -48,7 +46,7 @@ def _runs(comparison: Comparison) -> Iterator[Row]:
         row |= {"state": run.state, "reason": run.reason}
         row |= {key: run.summary.get(key) for key in _finals(comparison)}
         arrival = comparison.arrival(run)
-        for place, name in enumerate(_COST_NAMES.values()):
+        for place, name in enumerate(COST_NAMES.values()):
             row[f"{name}_to_target"] = None if arrival is None else float(arrival[place])
         yield row
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from shoal.compare.groups import Group, spell
-from shoal.compare.results import Comparison, Estimate
+from shoal.compare.results import Comparison, Estimate, Metric
 from shoal.compare.runs import Run
 
 _NOTHING = "-"
@@ -59,7 +59,7 @@ def _columns(comparison: Comparison) -> dict[str, list[str]]:
     groups, metric = comparison.groups, comparison.metric
 
     def final(key: str, scale: float = 1) -> list[str]:
-        accuracy = key.endswith("accuracy")
+        accuracy = Metric(key).is_accuracy
         return [_cell(comparison.final(group, key), scale, accuracy) for group in groups]
 
     def to_target(cost: str, scale: float = 1) -> list[str]:
