@@ -1,5 +1,7 @@
+from typing import Annotated
+
 import keras
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 import shoal
 from shoal.parallel import ColumnParallelDense, RowParallelDense
@@ -13,10 +15,11 @@ class ParallelMLP(shoal.Model):
     """
 
     def __init__(
-        self, units: PositiveInt = 512, pairs: PositiveInt = 1, dropout: float = 0
+        self,
+        units: PositiveInt = 512,
+        pairs: PositiveInt = 1,
+        dropout: Annotated[float, Field(ge=0, lt=1)] = 0,
     ) -> None:
-        if not 0 <= dropout < 1:
-            raise ValueError(f"dropout is at least 0 and below 1, not {dropout}")
         self.units, self.pairs, self.dropout = units, pairs, dropout
 
     def build(self, input_shape: tuple[int, ...], classes: int) -> keras.Model:

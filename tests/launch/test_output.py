@@ -1,3 +1,5 @@
+from pathlib import Path
+
 from shoal.launch.output import Relay, Terminal
 from support.commands import wait_until
 
@@ -31,3 +33,13 @@ def test_one_workers_unfinished_line_never_runs_into_anothers(tmp_path):
         first.feed(b" done\n")
         assert wait_until(lambda: not terminal.backlog, 5)
     assert (tmp_path / "shown").read_bytes() == b"[0] 10%\r[0] 20%\n[1] caf\xe9\n[0]  done\n"
+
+
+def test_a_log_on_a_full_disk_is_given_up_aloud_and_the_output_goes_on(tmp_path):
+    with (tmp_path / "shown").open("wb") as file:
+        relay = Relay(Terminal(file.fileno()), "", Path("/dev/full"))
+        relay.feed(b"one\n")
+        relay.feed(b"two\n")
+        assert wait_until(lambda: not relay.terminal.backlog, 5)
+    warning, *lines = (tmp_path / "shown").read_text().splitlines()
+    assert "Cannot write /dev/full (No space left on device)" in warning and lines == ["one", "two"]

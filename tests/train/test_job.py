@@ -211,7 +211,8 @@ def test_an_old_run_is_never_overwritten(headline):
         ),
         ("optimizer=sma +optimizer.beta=1", "optimizer sma has no option 'beta'"),
         ("optimizer=sma optimizer.alpha=7", "alpha must be between 0 and 1"),
-        ("optimizer=adaptive_sgd", "optimizer.change_step"),
+        ("optimizer=adaptive_sgd", "is required: add optimizer.change_step=VALUE"),
+        ("optimizer=sma,diloco", "optimizer=sma,diloco is several jobs: add -m."),
         (
             "optimizer.alpha=0.2",
             "of optimizer=adaptive_sgd and optimizer=crossbow and optimizer=sma",
@@ -224,6 +225,7 @@ def test_an_old_run_is_never_overwritten(headline):
         ("measure.gradients_every=0", "measure.gradients_every=0 is not valid"),
         ("lr=0.1", "Did you mean inner.learning_rate?"),
         ("--workers 4", "write workers=VALUE"),
+        ("-n 4", "write workers=VALUE"),
         ("hydra.run.dir=cut/train-images-idx3-ubyte/run", "Not a directory"),
         ("dataset=mnist dataset.path=~/no-such-data", f"not {Path.home()}/no-such-data"),
         ("workers=two", "workers=two is not valid"),

@@ -188,3 +188,11 @@ def test_float16_skips_a_batch_that_overflows_and_keeps_the_windows(workers):
 def test_a_classifier_is_refused_for_sequences():
     with pytest.raises(shoal.ConfigError, match=r"each of 5 positions.*model=transformer"):
         learner_for(shoal.create("model", "slp"))
+
+
+def test_the_step_is_traced_once():
+    with mock.patch.object(
+        Learner, "_train_step", autospec=True, side_effect=Learner._train_step
+    ) as step:
+        learner_for(Bigrams())
+    assert step.call_count == 1

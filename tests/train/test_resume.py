@@ -303,6 +303,16 @@ def test_a_run_that_ended_with_checkpoints_off_is_not_taken_back_to_an_older_one
         prepare(f"resume={tmp_path}")
 
 
+def test_a_job_that_is_refused_at_its_first_batch_gives_back_the_whole_folder(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    _, folder = new(tmp_path)
+    write(folder.logs / "rank0.log", "")
+    write(folder.tensorboard / "events", "")
+    folder.timeline.touch()
+    folder.release_if_unused()
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
 def test_rows_that_a_checkpoint_counts_on_are_never_lost_in_silence(tmp_path):
     folder = RunFolder(tmp_path)
     folder.metrics.write_bytes(b'{"step": 2}\r\n{"step": 4}\r\n{"step": 6}')

@@ -140,6 +140,17 @@ def test_tensorboard_forgets_the_steps_that_a_resume_repeats(tmp_path):
     assert [(event.step, event.value) for event in events] == [(10, 0), (20, 10)]
 
 
+def test_tensorboard_says_once_that_the_network_is_emulated(tmp_path):
+    log = EventLog(tmp_path, 0)
+    for step in (10, 20):
+        log.log({"step": step, "emulated": "2 hosts, latency 5ms"})
+    log.close()
+    texts = EventAccumulator(str(tmp_path)).Reload()
+    assert texts.SummaryMetadata("emulated").plugin_data.plugin_name == "text"
+    (event,) = texts.Tensors("emulated")
+    assert event.tensor_proto.string_val == [b"2 hosts, latency 5ms"]
+
+
 def compose(*arguments):
     jobs = []
     composing.for_each_job(arguments, lambda settings, _: jobs.append(check(settings)))

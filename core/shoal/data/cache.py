@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import operator
 import os
@@ -18,6 +19,7 @@ import xxhash
 
 from shoal.data.dataset import Array
 from shoal.errors import DataError
+from shoal.files import make_durable
 
 CACHE = "SHOAL_CACHE"
 FORMAT_VERSION = 1
@@ -117,8 +119,7 @@ def _convert(
         index = {"stamp": stamp, "arrays": conversion.forms, "notes": conversion.notes}
         (partial / "index.json").write_text(json.dumps({"format_version": FORMAT_VERSION} | index))
         for path in partial.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            make_durable(path)
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -161,11 +162,8 @@ def _still_current(folder: Path) -> bool:
 
 
 def _contents(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _digest(value: Any) -> str:

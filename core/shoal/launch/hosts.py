@@ -1,6 +1,5 @@
 """The hosts of a job: how users list them, and how many workers each one runs."""
 
-import codecs
 import ipaddress
 import re
 import socket
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import webencodings
 
 from shoal import environment
 from shoal.errors import ConfigError, suggest
@@ -42,9 +42,8 @@ def read_hostfile(path: str) -> list[Host]:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > _LARGEST_HOSTFILE:
         raise ConfigError(f"{path} is larger than 1 MB, so it is not a list of hosts.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     found = []
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    text, _ = webencodings.decode(data, "utf-8")  # a byte order mark overrules it
     for number, line in enumerate(text.splitlines(), 1):
         line = " ".join(line.partition("#")[0].split())
         line = re.sub(r" ?([=:]) ?", r"\1", line)

@@ -87,9 +87,7 @@ class Relay:
         return cls(terminal, label, log)
 
     def feed(self, data: bytes) -> None:
-        if self.log is not None:
-            with self.log.open("ab") as log:
-                log.write(data)
+        self._keep(data)
         lines = _LINE.findall(self._held + data)
         if not self._held or len(lines) > 1:
             self._held_since = time.monotonic()
@@ -102,6 +100,18 @@ class Relay:
         if self._held and (now or time.monotonic() - self._held_since > _PATIENCE):
             held, self._held = self._held, b""
             self._show(held)
+
+    def _keep(self, data: bytes) -> None:
+        """A log that cannot be written is no reason to stop a job."""
+        if self.log is None:
+            return
+        try:
+            with self.log.open("ab") as log:
+                log.write(data)
+        except OSError as error:
+            warning = f"shoal: Cannot write {self.log} ({error.strerror}), so it ends here.\n"
+            self.terminal.write(None, b"", os.fsencode(warning))
+            self.log = None
 
     def _show(self, text: bytes) -> None:
         continues = self._in_notice and _REST_OF_NOTICE.match(text)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from shoal.plugins.catalog import Plugin, find, names
 from shoal.plugins.modules import locate
 
 REQUIRED = "???"  # the default of an option that has none, as Hydra spells it
+_parse = functools.lru_cache(ast.parse)  # most plugins lead to the same base classes
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class _File:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.tree = ast.parse(path.read_bytes(), str(path))
+            self.tree = _parse(path.read_bytes(), str(path))
         except SyntaxError as error:
             raise PluginError(f"{path}, line {error.lineno or 1}: {error.msg}") from None
         except ValueError as error:  # null bytes

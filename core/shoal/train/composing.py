@@ -12,7 +12,12 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+from omegaconf.errors import (
+    ConfigAttributeError,
+    ConfigKeyError,
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+)
 
 from shoal import plugins
 from shoal.errors import ConfigError, ShoalError, suggest
@@ -22,6 +27,7 @@ from shoal.train.sweep import Sweep
 from shoal.train.tracking import awaiting_trackers
 
 _FULL_ERRORS = "HYDRA_FULL_ERROR"  # without it Hydra prints an exception and exits
+_FLAGS = {"-n": "workers", "-np": "workers", "-H": "hosts", "--max-workers": "max_workers"}
 
 
 def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path], None]) -> None:
@@ -69,8 +75,9 @@ def for_each_job(arguments: Sequence[str], run: Callable[[dict[str, Any], Path],
 def _as_override(argument: str) -> str:
     """Hydra cannot read the ~ of `key.path=~/data`, and takes `hosts=a,b` for a sweep."""
     key, _, value = argument.partition("=")
-    if key.startswith("--") and key[2:].partition(".")[0] in config.Config.model_fields:
-        raise ConfigError(f"Settings take no dashes: write {key[2:]}={value or 'VALUE'}.")
+    setting = _FLAGS.get(key, key.removeprefix("--"))
+    if setting != key and setting.partition(".")[0] in config.Config.model_fields:
+        raise ConfigError(f"Settings take no dashes: write {setting}={value or 'VALUE'}.")
     if key == "policy":
         return config.join_policies(argument)
     if key == "hosts" and value != "null" and not value.startswith(("'", '"', "[", "$")):
@@ -124,6 +131,13 @@ def _explain(error: Exception) -> ShoalError:
             f"Cannot read the argument {error.override}. Write KEY=VALUE, and quote a value that "
             "has special characters: \"KEY='VALUE'\"."
         )
+    if swept := re.match(r"Ambiguous value for argument '(.+)'", str(error)):
+        return ConfigError(
+            f"{swept[1]} is several jobs: add -m. Write a list as KEY=[A,B], and text with a comma "
+            "as \"KEY='A,B'\"."
+        )
+    if isinstance(error, MissingMandatoryValue):
+        return ConfigError(f"{error.full_key} is required: add {error.full_key}=VALUE.")
     cause = error.__cause__
     rejected = re.match(r"Could not override '(.+)'", str(error))
     if rejected and isinstance(cause, ConfigAttributeError | ConfigKeyError):

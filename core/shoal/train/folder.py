@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import math
 import os
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -96,10 +97,11 @@ class RunFolder:
     def release_if_unused(self) -> None:
         """Undo `create` for a job that was refused before it trained, so that it can be rerun."""
         if not self.metrics.exists() and not self.checkpoint.exists():
-            for file in (*self.logs.iterdir(), self.status, self.config, self.manifest):
-                file.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                self.logs.rmdir()
+            for path in reversed(self._contents()):  # the manifest, which claims it, goes last
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink(missing_ok=True)
 
     def append_metrics(self, row: Mapping[str, Any]) -> None:
         with _writing(self.metrics), self.metrics.open("a") as file:

@@ -10,6 +10,7 @@ from shoal.errors import WorkerError
 from shoal.launch import hosts
 from shoal.launch.job import Job
 from shoal.launch.launcher import launch
+from shoal.startup import collect_rarely
 from shoal.train import composing, following, resuming
 from shoal.train.config import check
 from shoal.train.folder import RunFolder
@@ -23,6 +24,7 @@ def train(arguments: Sequence[str]) -> None:
     def lead() -> None:
         composing.for_each_job(resuming.expand(arguments), _run)
 
+    collect_rarely()
     if environment.is_foreign_rank():
         following.lead_or_follow(arguments, lead)
     else:

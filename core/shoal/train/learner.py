@@ -65,8 +65,11 @@ class Learner:
             batch_size=config.train.batch_size,
             global_batch_size=config.train.global_batch_size,
         )
-        self.bypass = synchronizers_of(self.model, "train")[0].bypass
+        synchronizer = synchronizers_of(self.model, "train")[0]
+        self.bypass = synchronizer.bypass
+        # A step that made variables would be traced twice.
         self.model.optimizer.build(self.model.trainable_weights)
+        synchronizer.replica(self.model.trainable_weights).flush()
         self.totals = tf.Variable(tf.zeros(3, tf.float64), trainable=False)
 
         traced = functools.partial(

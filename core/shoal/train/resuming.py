@@ -10,7 +10,6 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from shoal import environment, plugins
-from shoal.checkpoint.archive import Archive
 from shoal.errors import CheckpointError, ConfigError
 from shoal.train.config import Config, join_policies
 from shoal.train.continuity import check_same_run
@@ -67,6 +66,8 @@ def claimed(folder: RunFolder, config: Config) -> Iterator[None]:
 
 
 def _check(folder: RunFolder, config: Config) -> None:
+    from shoal.checkpoint.archive import Archive  # ml_dtypes is slow to import
+
     stored = folder.read_settings()
     check_same_run(stored, config, f"The run in {folder.path}")
     enabled, finished = stored["checkpoint"]["enabled"], folder.summary.exists()

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 import psutil
 
 from shoal.launch.job import STOP_SIGNALS
+from shoal.startup import collect_rarely
 from shoal.train.folder import RunFolder
 from shoal.train.status import read_status
 from shoal.train.tracking import Assignment, Identity, tracker_command
@@ -188,6 +189,7 @@ def _say(message: str) -> None:
 
 
 if __name__ == "__main__":
+    collect_rarely()
     # Batch systems signal every process of a job. This one still has the run to close.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

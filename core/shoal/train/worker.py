@@ -4,12 +4,14 @@ Only rank 0's arguments count.
 """
 
 import os
+import re
 import signal
 import sys
 from pathlib import Path
 from typing import Any
 
 import shoal
+from shoal import plugins
 from shoal.comm import emulation
 from shoal.comm.objects import gather_objects
 from shoal.errors import CollectiveError, ShoalError
@@ -23,6 +25,9 @@ def main(folder: RunFolder, config: Config) -> None:
     shoal.set_topology(config.create("topology"))
     shoal.mesh(model=config.mesh.model)
     # Whatever can be refused without TensorFlow is built before its slow import.
+    chosen = plugins.find("optimizer", config.optimizer.name)
+    if re.search(rb"^(import|from) (tensorflow|keras)\b", chosen.path.read_bytes(), re.MULTILINE):
+        import_keras()
     algorithm = config.create("optimizer")
     dataset = _load_dataset(config)
 
@@ -64,7 +69,7 @@ def _agree_on_run() -> tuple[RunFolder, Config]:
 
 if __name__ == "__main__":
     collect_rarely()
-    # As an exception, so that the W&B run is closed when the job is stopped.
+    # As an exception, so that the files being written are closed when the job is stopped.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     os.environ["KERAS_BACKEND"] = "tensorflow"
     try:
