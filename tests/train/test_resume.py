@@ -282,6 +282,8 @@ def test_a_resumed_run_has_its_own_settings_under_the_overrides(tmp_path):
         ("seed=0", "summary.json", "{}", "it has no checkpoint"),
         ("seed=0", "run.json", '{"format_version": 2}', "has format version 2"),
         ("seed=0", "config.yaml", "train: [", "config.yaml is damaged"),
+        ("seed=0", "config.yaml", "", "config.yaml is damaged: it lacks 'train'"),
+        ("seed=0", "config.yaml", "{train: {}, checkpoint: {}, model: {}}", "lacks model.name"),
         ("seed=0", "config.yaml", "train: {}", "it is from before checkpoints"),
     ],
 )

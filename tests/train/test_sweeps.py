@@ -157,6 +157,13 @@ def compose(*arguments):
     return jobs
 
 
+def test_paths_from_the_home_folder_can_be_swept(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/o'neil")
+    paths = "dataset.path=~/a,b.csv,~/c.csv"
+    jobs = compose("-m", "dataset=csv", paths, f"hydra.sweep.dir={tmp_path}")
+    assert [job.dataset.path for job in jobs] == ["/home/o'neil/a,b.csv", "/home/o'neil/c.csv"]
+
+
 def test_a_missing_tensorboard_is_refused_with_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(ConfigError, match=r"pip install 'shoal\[tensorboard\]'"):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shoal.errors import ConfigError, PluginError, suggest
 from shoal.plugins.modules import locate
@@ -85,7 +85,7 @@ def _all(kind: str) -> Iterator[Plugin]:
         for file in _files(root / folder):
             yield Plugin(kind, file.stem, file=file)
     installed = tuple((entry, _modified(entry)) for entry in sys.path)
-    for point in _entry_points(f"shoal.{folder}", installed):
+    for point in _entry_points(installed).select(group=f"shoal.{folder}"):
         module, _, name = map(str.strip, point.value.partition("[")[0].partition(":"))
         yield Plugin(kind, point.name, module, class_name=name or None)
 
@@ -107,10 +107,10 @@ def _files(folder: Path) -> list[Path]:
     return [file for file in folder.glob("*.py") if not file.name.startswith(("_", "."))]
 
 
-@functools.lru_cache(len(KINDS))
-def _entry_points(group: str, installed: object) -> importlib.metadata.EntryPoints:
+@functools.lru_cache(1)
+def _entry_points(installed: object) -> Any:
     """This reads every package's metadata, so it is kept until `installed` changes."""
-    return importlib.metadata.entry_points(group=group)
+    return importlib.metadata.entry_points()
 
 
 def _modified(folder: str) -> int | None:

@@ -10,6 +10,7 @@ from typing import Any, cast
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import (
@@ -82,7 +83,15 @@ def _as_override(argument: str) -> str:
         return config.join_policies(argument)
     if key == "hosts" and value != "null" and not value.startswith(("'", '"', "[", "$")):
         return f"{key}='{value}'"
-    return f"{key}='{Path(value).expanduser()}'" if value.startswith("~/") else argument
+    if value.startswith("~/"):
+        paths = (Path(path).expanduser() for path in re.split(",(?=~/)", value))
+        return f"{key}={','.join(quoted(str(path)) for path in paths)}"
+    return argument
+
+
+def quoted(text: str) -> str:
+    """As a value in one of Hydra's arguments."""
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def _register_plugins() -> None:

@@ -87,7 +87,9 @@ class RunFolder:
             return {**settings, "train": {**settings["train"]}}
         except OSError as error:
             raise ConfigError(f"Cannot read {file}: {error.strerror or error}.") from None
-        except (KeyError, TypeError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        except KeyError as key:
+            raise ConfigError(f"{file} is damaged: it lacks {key}.") from None
+        except (TypeError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
             raise ConfigError(f"{file} is damaged: {' '.join(str(error).split())}") from None
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:

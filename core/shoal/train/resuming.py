@@ -7,10 +7,10 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 
 from shoal import environment, plugins
 from shoal.errors import CheckpointError, ConfigError
+from shoal.train.composing import quoted
 from shoal.train.config import Config, join_policies
 from shoal.train.continuity import check_same_run
 from shoal.train.folder import RunFolder
@@ -44,11 +44,13 @@ def expand(arguments: Sequence[str]) -> list[str]:
     choices = [] if "inner" in given else ["~inner"]
     for group in (key for key, section in list(stored.items()) if isinstance(section, Mapping)):
         if group not in given and group in plugins.KINDS:
-            choices.append(f"{group}={stored[group]['name']}")
+            if not (name := stored[group].get("name")):
+                raise ConfigError(f"{folder.config} is damaged: it lacks {group}.name.")
+            choices.append(f"{group}={name}")
         elif group in given and given[group].lower() != str(stored[group].get("name")).lower():
             del stored[group]
     ConfigStore.instance().store("run", _literal(stored), group=_STORED, package="_global_")
-    place = QuotedString(_literal(str(folder.path)), Quote.single).with_quotes()
+    place = quoted(_literal(str(folder.path)))
     ours = [*choices, f"+{_STORED}=run", f"resume={place}", f"hydra.run.dir={place}"]
     at = max(i for i, argument in enumerate(arguments) if _key(argument) == "resume")
     return [*arguments[:at], *ours, *arguments[at + 1 :]]  # Hydra's overrides must be together
