@@ -11,6 +11,7 @@ import pytest
 
 import shoal
 from shoal.native import native
+from support.mpi import needs_one_host
 
 ONES = np.ones(6, np.float32)
 
@@ -71,6 +72,7 @@ def test_ranks_that_all_wait_to_receive_notice(own_workers):
 
 def test_a_slow_rank_is_waited_for_asleep(workers):
     def processor_time():
+        shoal.barrier()  # MPI spins while it starts
         start = time.thread_time()
         if shoal.rank() == 1:
             time.sleep(1)
@@ -91,7 +93,9 @@ def test_ctrl_c_ends_a_wait(own_workers):
 
     def afterwards():
         with pytest.raises(shoal.CollectiveError, match="rank 0 was interrupted in barrier"):
-            shoal.barrier()
+            # Rank 0 did its part of the first, and that can overtake the news from another host.
+            for _ in shoal.world().cluster.members:
+                shoal.barrier()
 
     pool = own_workers(2)
     pool.run(attempt)
@@ -112,6 +116,7 @@ def test_a_forked_child_cannot_pose_as_its_worker(own_workers):
     assert own_workers(2).run(attempt) == [(7, 2)] * 2
 
 
+@needs_one_host("MPI maps memory of its own")
 def test_shared_memory_stays_small_and_out_of_dev_shm(own_workers):
     def mapped():
         x = np.ones(25_000_000, np.float32)
