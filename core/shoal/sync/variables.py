@@ -10,6 +10,7 @@ from shoal.comm.group import Group
 from shoal.comm.mesh import mesh
 from shoal.ops import Tensor
 from shoal.sync import splits
+from shoal.sync.effects import in_session
 
 Variable: TypeAlias = Any
 
@@ -63,7 +64,17 @@ def average(group: Group, variables: Sequence[Variable]) -> Any:
     return _replace(group, "all_reduce", variables, op="mean")
 
 
+def suit_one_op(variables: Sequence[Variable]) -> bool:
+    """Whether an op can assign them itself, with no second copy. On a GPU it takes only floats."""
+    if in_session() or len({variable.device for variable in variables}) != 1:
+        return False
+    on_host = tf.DeviceSpec.from_string(variables[0].device).device_type == "CPU"
+    return on_host or all(variable.dtype.is_floating for variable in variables)
+
+
 def _replace(group: Group, kind: str, variables: Sequence[Variable], **options: Any) -> Any:
+    if suit_one_op(variables):
+        return tf.group(ops.collective(group, kind, ops.InPlace(variables), **options)[1])
     values, done = ops.collective(group, kind, list(map(read, variables)), **options)
     return tf.group(done, *assign(variables, values))
 

@@ -12,7 +12,7 @@ from shoal.ops import Tensor
 from shoal.sync import splits
 from shoal.sync import variables as tools
 from shoal.sync.algorithm import Wire
-from shoal.sync.effects import Action, Effects, Values, in_session
+from shoal.sync.effects import Action, Effects, Values
 from shoal.sync.gradients import Gradients
 from shoal.sync.sparse import under_xla
 from shoal.sync.variables import Held, Variable
@@ -237,7 +237,7 @@ class Worker:
 
     def _operands(self) -> list[Any]:
         """The weights for an op that may overwrite them. Pass its results to `_replace`."""
-        in_place = len({v.device for v in self._variables}) == 1 and not in_session()
+        in_place = tools.suit_one_op(self._variables)
         return ops.InPlace(self._variables) if in_place else list(self.weights)
 
     def _replace(self, results: list[Tensor]) -> None:

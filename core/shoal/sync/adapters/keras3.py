@@ -12,7 +12,7 @@ from shoal.errors import ConfigError
 from shoal.ops import Tensor
 from shoal.sync import sparse
 from shoal.sync import variables as tools
-from shoal.sync.adapters import row_sums
+from shoal.sync.adapters import fusing, row_sums
 from shoal.sync.adapters.base import Adapter, Wanted, only_wanted
 from shoal.sync.effects import Effects, in_session
 from shoal.sync.splits import split_of
@@ -75,6 +75,7 @@ class Keras3Adapter(Adapter):
         gradients = _times(gradients, self._scale * self.window)
         summed = any(sparse.mark_of(gradient) is not None for gradient in gradients)
         with (
+            fusing.fused(self._parts),
             only_wanted([(part, "update_step") for part in self._parts], variables, wanted),
             row_sums.understood_by(self._parts) if summed else nullcontext(),
         ):
