@@ -1,5 +1,6 @@
 """Times Shoal beside PyTorch on a GPU, and prints the tables. Run it under `shoal run`."""
 
+import math
 import statistics
 import sys
 from collections.abc import Callable, Mapping
@@ -7,21 +8,11 @@ from collections.abc import Callable, Mapping
 import torch
 
 import shoal
+from benchmarks import shapes
 from benchmarks.timing import paired_ratio, seconds_of, take_turns
 
 CALLS = 5  # in a sample
-
-
-def resnet50_sizes() -> list[int]:
-    """The lengths of its 161 trainable tensors."""
-    convolutions = [(3, 64, 7)]  # inputs, outputs, kernel width
-    inputs = 64
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        convolutions.append((inputs, 4 * width, 1))
-        for _ in range(blocks):
-            convolutions += [(inputs, width, 1), (width, width, 3), (width, 4 * width, 1)]
-            inputs = 4 * width
-    return [n for i, o, k in convolutions for n in (i * o * k * k, o, o)] + [2048 * 1000, 1000]
+RESNET_50 = list(map(math.prod, shapes.resnet50()))
 
 
 def race(contenders: Mapping[str, Callable[[], object]]) -> dict[str, list[float]]:
@@ -47,7 +38,7 @@ def microseconds(samples: list[float]) -> str:
 
 
 def blend() -> None:
-    xs, ys = ([torch.randn(n, device="cuda") for n in resnet50_sizes()] for _ in "xy")
+    xs, ys = ([torch.randn(n, device="cuda") for n in RESNET_50] for _ in "xy")
     pairs = list(zip(xs, ys, strict=True))
     samples = race(
         {
@@ -63,8 +54,8 @@ def blend() -> None:
 
 
 def all_reduce() -> None:
-    cases = {"4 KB": [1024], "4 MB": [1 << 20], "ResNet-50": resnet50_sizes(), "1 GB": [1 << 28]}
-    cases["ResNet-50, unaligned"] = [length + 1 for length in resnet50_sizes()]
+    cases = {"4 KB": [1024], "4 MB": [1 << 20], "ResNet-50": RESNET_50, "1 GB": [1 << 28]}
+    cases["ResNet-50, unaligned"] = [length + 1 for length in RESNET_50]
     lines = [f"| Mean on {shoal.size()} workers | On the GPU | Through the host | Lead |"]
     lines.append("|---|---|---|---|")
     for name, sizes in cases.items():

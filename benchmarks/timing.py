@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
+Samples = dict[str, list[float]]  # for each contender, one in each turn
 
 
 def seconds_of(run: Callable[[], object]) -> float:

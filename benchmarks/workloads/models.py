@@ -1,0 +1,24 @@
+"""The models that steps are timed on, for Keras 3 and for Horovod's Keras 2."""
+
+from typing import Any
+
+import keras
+from keras import layers
+
+
+def _dense(*widths: int) -> list[Any]:
+    return [layers.Dense(width, activation="relu") for width in widths]
+
+
+def build(name: str) -> tuple[Any, int]:
+    """The model, and a worker's batch size."""
+    keras.utils.set_random_seed(0)
+    pooled = [layers.Conv2D(32, 3, activation="relu"), layers.MaxPooling2D(), layers.Flatten()]
+    shape, hidden, batch_size = {
+        "slp": ((784,), [], 50),
+        "cnn": ((28, 28, 1), [*pooled, *_dense(64)], 50),
+        "wide": ((784,), _dense(2048, 2048), 32),
+        "deep": ((128,), _dense(*[128] * 50), 32),
+        "large": ((784,), _dense(4096, 4096, 4096), 32),
+    }[name]
+    return keras.Sequential([keras.Input(shape), *hidden, layers.Dense(10)]), batch_size
