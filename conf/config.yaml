@@ -102,6 +102,10 @@ hydra:
 
       $APP_CONFIG_GROUPS
       `shoal list` shows each plugin's options, and --hydra-help shows Hydra's other flags.
+  hydra_logging:
+    formatters:
+      simple:
+        format: "\n%(message)s" # the lines that announce a sweep's jobs
   output_subdir: null
   run:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}

@@ -226,3 +226,13 @@ def test_the_command_writes_figures_for_print_without_tensorflow(sweep, tmp_path
         file = tmp_path / f"comparison/test_accuracy{cost}.pdf"
         assert b"/Type3" not in file.read_bytes()
         assert imread(file.with_suffix(".png")).shape[1] == (990 if cost else 2070)
+
+
+def test_it_names_the_files_that_it_wrote_and_no_others(sweep, compare):
+    assert compare(sweep).endswith("\nSaved comparison/groups.csv, comparison/runs.csv\n")
+
+
+def test_a_word_of_a_metrics_name_leads_to_the_metrics_that_have_it(sweep, compare, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        compare(sweep, "--metric", "bytes")
+    assert capsys.readouterr().err.endswith("bytes. Choose from: bytes_sent.\n")

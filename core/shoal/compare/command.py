@@ -23,18 +23,18 @@ def compare(
     print(table.render(comparison, markdown).rstrip(), flush=True)
     try:
         out.mkdir(parents=True, exist_ok=True)
-        sheets.write(comparison, out)
+        saved = sheets.write(comparison, out)
         if figures:
             from shoal.compare.figures import draw  # after the table: Matplotlib is slow to import
 
-            draw(comparison, out)
+            saved += draw(comparison, out)
     except OSError as error:
         place = error.filename or out
         raise ConfigError(
             f"Cannot write {place}: {error.strerror}. Choose another --out."
         ) from None
     if not markdown:
-        print(f"\nSaved in {out}")
+        print(f"\nSaved {', '.join(map(str, saved))}")
 
 
 def analyse(
@@ -53,7 +53,8 @@ def analyse(
     }
     for name in (key, *extra):
         if summaries and name not in numeric:
-            raise ConfigError(f"No run has a number named {name}. {suggest(name, numeric)}")
+            near = {known for known in numeric if name in known.split("_")} or numeric
+            raise ConfigError(f"No run has a number named {name}. {suggest(name, near)}")
     metric = Metric(key)
     given = None if target is None else metric.parse(target)
     for run in found:

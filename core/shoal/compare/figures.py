@@ -52,11 +52,14 @@ class _Curve(NamedTuple):
     runs: Array  # by run, evaluation, and then the costs and the metric
 
 
-def draw(comparison: Comparison, folder: Path) -> None:
-    """One figure a column wide for each cost, and one a page wide with all three."""
+def draw(comparison: Comparison, folder: Path) -> list[Path]:
+    """One figure a column wide for each cost, and one a page wide with all three.
+
+    Returns the PNG of the wide one, unless there was no curve to draw.
+    """
     groups = [group for group in comparison.groups if _stack(group).size]
     if not groups:
-        return
+        return []
     notes = []
     if len(groups) > MOST_CURVES:
         notes.append(f"The best {MOST_CURVES} of {len(groups)} groups.")
@@ -75,6 +78,7 @@ def draw(comparison: Comparison, folder: Path) -> None:
             figure = _figure(comparison, curves, costs, notes)
             figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
             figure.savefig(folder / f"{name}.png")
+    return [folder / f"{key}.png"]
 
 
 def _stack(group: Group) -> Array:

@@ -12,9 +12,12 @@ from shoal.compare.runs import COST_NAMES
 Row = dict[str, Any]
 
 
-def write(comparison: Comparison, folder: Path) -> None:
-    _write(folder / "groups.csv", list(_groups(comparison)))
-    _write(folder / "runs.csv", list(_runs(comparison)))
+def write(comparison: Comparison, folder: Path) -> list[Path]:
+    """Returns the files."""
+    sheets = {folder / "groups.csv": _groups(comparison), folder / "runs.csv": _runs(comparison)}
+    for path, rows in sheets.items():
+        _write(path, list(rows))
+    return list(sheets)
 
 
 def _finals(comparison: Comparison) -> list[str]:
