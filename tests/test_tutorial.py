@@ -42,9 +42,10 @@ def test_the_tutorial_leads_to_a_checked_and_compared_algorithm(tmp_path):
     assert "optimizer.pull=0.5" in printed
     assert without_figures(blocks("text")[0]) in without_figures(printed)
     ours, baseline = (
-        json.loads((tmp_path / "runs" / name / "summary.json").read_text())
-        for name in ("anchored", "sync_sgd")
+        json.loads((tmp_path / "runs" / job / "summary.json").read_text()) for job in "01"
     )
+    (figure,) = re.findall(r"`(\S+\.png)`", TUTORIAL)
+    assert figure in printed and (tmp_path / figure).is_file()
     assert ours["bytes_sent"] / baseline["bytes_sent"] == pytest.approx(1 / 4, abs=0.02)
     assert 0.7 < ours["test_accuracy"] < baseline["test_accuracy"]
 
