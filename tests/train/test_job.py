@@ -200,6 +200,7 @@ def test_an_old_run_is_never_overwritten(headline):
     ("overrides", "message"),
     [
         ("optimizer=smaa", "There is no optimizer named 'smaa'. Did you mean sma?"),
+        ("optimizer=mine", "set SHOAL_PLUGIN_PATH to the folder above optimizers/."),
         ("inner=adma", "Did you mean adam"),
         ("optimiser=sma", "Did you mean optimizer"),
         ("train.epoch=3", "Did you mean train.epochs"),

@@ -20,6 +20,7 @@ from shoal.checkpoint.archive import Archive
 from shoal.train import composing, resuming
 from shoal.train.config import check
 from shoal.train.folder import RunFolder
+from shoal.train.reporting import reporting
 from support.commands import SHOAL, succeed, wait_until, write
 
 DATASET = """
@@ -313,6 +314,12 @@ def test_a_job_that_is_refused_at_its_first_batch_gives_back_the_whole_folder(tm
     folder.timeline.touch()
     folder.release_if_unused()
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("start", [0, 80])
+def test_only_a_resumed_run_says_where_it_begins(tmp_path, capsys, start):
+    with reporting(*new(tmp_path), steps=90, start=start):
+        assert capsys.readouterr().out.splitlines()[1:] == ["Resuming at step 80 of 90"][:start]
 
 
 def test_rows_that_a_checkpoint_counts_on_are_never_lost_in_silence(tmp_path):

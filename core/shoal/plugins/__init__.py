@@ -1,6 +1,6 @@
 """Finds plugins by name and builds them from their options."""
 
-from shoal.plugins.catalog import KINDS, Plugin, find, names, pin_plugin_path
+from shoal.plugins.catalog import KINDS, Plugin, find, names, pin_plugin_path, unknown
 from shoal.plugins.loading import check_option_names, create, resolve
 from shoal.plugins.source import REQUIRED, describe, having_option
 
@@ -16,4 +16,5 @@ __all__ = [
     "names",
     "pin_plugin_path",
     "resolve",
+    "unknown",
 ]

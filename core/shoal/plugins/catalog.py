@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,13 +56,17 @@ def names(kind: str) -> list[str]:
 def find(kind: str, name: str) -> Plugin:
     found = {plugin.path.resolve(): plugin for plugin in _all(kind) if plugin.name == name}
     if not found:
-        raise ConfigError(f"There is no {kind} named '{name}'. {_hint(kind, name)}")
+        raise unknown(kind, name, names(kind))
     if len(found) > 1:
         raise PluginError(
             f"{kind} {name} is defined more than once, in {' and '.join(map(str, found))}. "
             "Rename one of them."
         )
     return next(iter(found.values()))
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> ConfigError:
+    return ConfigError(f"There is no {kind} named '{name}'. {_hint(kind, name, known)}")
 
 
 def pin_plugin_path() -> None:
@@ -90,12 +94,16 @@ def _all(kind: str) -> Iterator[Plugin]:
         yield Plugin(kind, point.name, module, class_name=name or None)
 
 
-def _hint(kind: str, name: str) -> str:
+def _hint(kind: str, name: str, known: Iterable[str]) -> str:
+    folder = KINDS[kind].folder
     for root in _roots():
         for stray in (root / f"{name}.py", root / kind / f"{name}.py"):
             if stray.is_file():
-                return f"Move {stray} into {root / KINDS[kind].folder}."
-    return suggest(name, names(kind))
+                return f"Move {stray} into {root / folder}."
+    hint = suggest(name, known)
+    if hint.endswith("?") or _roots():
+        return hint
+    return f"{hint} For your own, set {PLUGIN_PATH} to the folder above {folder}/."
 
 
 def _roots() -> list[Path]:

@@ -134,6 +134,8 @@ def _plain(node: Any, **options: bool) -> dict[str, Any]:
 def _explain(error: Exception) -> ShoalError:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
+        if group in plugins.KINDS:
+            return plugins.unknown(group, name, error.options)
         return ConfigError(f"There is no {group} named '{name}'. {suggest(name, error.options)}")
     if isinstance(error, OverrideParseException):
         return ConfigError(

@@ -92,6 +92,8 @@ def reporting(config: Config, folder: RunFolder, steps: int, start: int = 0) -> 
             f"Training {config.model.name} on {config.dataset.name} with {config.optimizer.name}: "
             f"{shoal.size()} worker{'s' * (shoal.size() > 1)}, topology {config.topology.name}"
         )
+        if start:
+            print(f"Resuming at step {start:,} of {steps:,}")
         # disable=None shows the bar only on a terminal.
         bar = tqdm(
             total=steps, initial=start, unit="step", file=sys.stdout, leave=False, disable=None
