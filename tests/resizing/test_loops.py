@@ -97,6 +97,22 @@ def test_a_traced_broadcast_outlasts_the_absence_of_its_root(workers):
     assert run_elastic(workers(3), broadcast_from_rank_1) == [[1], [1], None]
 
 
+def choose_a_topology_alone():
+    for step in steps([1, 1, 2]):
+        if step == 1:
+            shoal.set_topology("mine")
+    return type(shoal.world().topology).__name__, shoal.all_reduce(1)
+
+
+def test_a_joiner_gets_a_topology_from_a_folder_that_it_has_not_read(own_workers, tmp_path):
+    (tmp_path / "topologies").mkdir()
+    (tmp_path / "topologies/mine.py").write_text(
+        "from shoal_plugins.topologies.ring import Ring\nclass Mine(Ring): ...\n"
+    )
+    pool = own_workers(2, SHOAL_PLUGIN_PATH=str(tmp_path))
+    assert run_elastic(pool, choose_a_topology_alone) == [("Mine", 2)] * 2
+
+
 def sleep_through(seconds):
     start = None
     for step in steps([1, 4]):

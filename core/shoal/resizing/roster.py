@@ -4,6 +4,7 @@ The workers are always the first processes, so a rank never changes. The others 
 sleep until rank 0 sends them a summons.
 """
 
+import io
 import pickle
 import sys
 from abc import ABC, abstractmethod
@@ -23,6 +24,7 @@ from shoal.comm.objects import gather_objects
 from shoal.comm.timeline import span, unrecorded
 from shoal.comm.topology import Topology
 from shoal.errors import ConfigError, PluginError, is_count
+from shoal.plugins.modules import import_file
 from shoal.resizing.handover import hand_over
 
 _PREPARED_SIZES = 16  # a larger job plans for a size when it is first asked for
@@ -52,6 +54,18 @@ class Summons(NamedTuple):
     size: int
     topology: bytes | None  # unless it is still the first one
     notes: Any
+
+
+class _TopologyUnpickler(pickle.Unpickler):
+    """A plugin in a folder has a module only once this process has read its file."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        chosen = module.rpartition(".topologies.")[2]
+        if module not in sys.modules and chosen in plugins.names("topology"):
+            plugin = plugins.find("topology", chosen)
+            if not plugin.module:
+                import_file(plugin.path)
+        return super().find_class(module, name)
 
 
 class Roster:
@@ -196,7 +210,8 @@ class Roster:
             self._isolate()
             raise Dismissed
         packed = summons.topology
-        self._seat(summons.size, pickle.loads(packed) if packed else self._first_topology)
+        topology = _TopologyUnpickler(io.BytesIO(packed)).load() if packed else self._first_topology
+        self._seat(summons.size, topology)
         self._restore(hand_over(WorkerState({}, {}), summons.before, summons.size))
         return summons
 
