@@ -98,10 +98,13 @@ def test_a_traced_broadcast_outlasts_the_absence_of_its_root(workers):
 
 
 def choose_a_topology_alone():
+    pair = shoal.world().subgroup([1, 0])
     for step in steps([1, 1, 2]):
         if step == 1:
             shoal.set_topology("mine")
-    return type(shoal.world().topology).__name__, shoal.all_reduce(1)
+    return [
+        (type(g.topology).__name__, shoal.all_reduce(1, group=g)) for g in (shoal.world(), pair)
+    ]
 
 
 def test_a_joiner_gets_a_topology_from_a_folder_that_it_has_not_read(own_workers, tmp_path):
@@ -110,7 +113,7 @@ def test_a_joiner_gets_a_topology_from_a_folder_that_it_has_not_read(own_workers
         "from shoal_plugins.topologies.ring import Ring\nclass Mine(Ring): ...\n"
     )
     pool = own_workers(2, SHOAL_PLUGIN_PATH=str(tmp_path))
-    assert run_elastic(pool, choose_a_topology_alone) == [("Mine", 2)] * 2
+    assert run_elastic(pool, choose_a_topology_alone) == [[("Mine", 2)] * 2] * 2
 
 
 def sleep_through(seconds):

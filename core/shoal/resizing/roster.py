@@ -211,6 +211,10 @@ class Roster:
             raise Dismissed
         packed = summons.topology
         topology = _TopologyUnpickler(io.BytesIO(packed)).load() if packed else self._first_topology
+        if packed or self._world.topology not in (self._first_topology, self._plain):
+            _, *subgroups = self._world.with_subgroups()
+            for subgroup in subgroups:  # as shoal.set_topology has done for the others'
+                subgroup.inherit(topology)
         self._seat(summons.size, topology)
         self._restore(hand_over(WorkerState({}, {}), summons.before, summons.size))
         return summons
