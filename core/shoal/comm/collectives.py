@@ -18,6 +18,7 @@ from shoal.errors import ConfigError
 from shoal.native import native
 
 _UNWEIGHTED = (1.0, 1.0)  # a weight, and the result's share of the output
+_PLAIN = {int, float}
 
 
 @unconverted
@@ -197,6 +198,8 @@ def _run(
     """`numbers` may be tensors. csrc/collectives/collective.h says what they mean."""
     group = group or world()
     group.plan(kind, root)
+    if type(x) is np.ndarray and (numbers is _UNWEIGHTED or _PLAIN.issuperset(map(type, numbers))):
+        return group.handle.run(kind, x, out, op, root, numbers, wire)  # small arrays' fast path
     values, rebuild = unpack(x)
     if has_tensors([*values, *numbers]):
         if out is not None:
