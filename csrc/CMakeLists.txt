@@ -75,8 +75,12 @@ if(SHOAL_PYTHON AND SHOAL_TENSORFLOW)
   list(POP_FRONT tensorflow_flags tensorflow_version tensorflow_root)
   list(FILTER tensorflow_flags INCLUDE REGEX "^-D")
 
+  add_library(shoal_updates OBJECT updates/loops.cpp)
+  target_include_directories(shoal_updates PRIVATE .)
+  target_compile_options(shoal_updates PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno)
+
   add_library(shoal_tensorflow MODULE
-    tensorflow/ops.cpp tensorflow/session_order.cpp tensorflow/xla.cpp)
+    tensorflow/ops.cpp tensorflow/session_order.cpp tensorflow/update.cpp tensorflow/xla.cpp)
   # Parsing TensorFlow's headers is most of the build, so do it once. NDEBUG changes their layouts.
   set_target_properties(shoal_tensorflow PROPERTIES UNITY_BUILD ON CXX_VISIBILITY_PRESET hidden)
   target_compile_options(shoal_tensorflow PRIVATE ${tensorflow_flags} -DNDEBUG -O2)
@@ -87,7 +91,7 @@ if(SHOAL_PYTHON AND SHOAL_TENSORFLOW)
     ${tensorflow_root}/include/external/llvm-project/llvm/include
     ${tensorflow_root}/include/external/llvm-project/mlir/include)
   # Importing TensorFlow loads both libraries, so the installed module needs no path to them.
-  target_link_libraries(shoal_tensorflow PRIVATE shoal_core
+  target_link_libraries(shoal_tensorflow PRIVATE shoal_core shoal_updates
     ${tensorflow_root}/libtensorflow_framework.so.2 ${tensorflow_root}/libtensorflow_cc.so.2)
   install(TARGETS shoal_tensorflow LIBRARY DESTINATION shoal)
 endif()

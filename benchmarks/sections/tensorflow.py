@@ -16,13 +16,18 @@ STRATEGY, HOROVOD = "MultiWorkerMirroredStrategy", "Horovod"
 
 @contextmanager
 def _contenders() -> Iterator[dict[str, Contender]]:
-    with peers.shoal() as own, peers.strategy() as strategy, peers.horovods() as horovods:
-        settings = {
-            f"{HOROVOD}/{cycle}/{grouped}": (crew, {"grouped": grouped})
-            for cycle, crew in horovods.items()
-            for grouped in (False, True)
+    with (
+        peers.shoal() as own,
+        peers.strategy() as strategy,
+        peers.horovod(cycle="0.1") as quick,
+        peers.horovod(cycle="1") as usual,
+    ):
+        yield {
+            STRATEGY: (strategy, {}),
+            f"{HOROVOD}/quick": (quick, {}),
+            f"{HOROVOD}/grouped": (usual, {"grouped": True}),
+            SHOAL: (own, {}),
         }
-        yield {STRATEGY: (strategy, {}), **settings, SHOAL: (own, {})}
 
 
 def _with(contenders: dict[str, Contender], library: str, **own: Any) -> dict[str, Contender]:

@@ -36,6 +36,7 @@ def _load() -> Any:
 
 _library = _load()
 _SHAPED_BY_SIZE = ("all_gather", "all_to_all", "reduce_scatter")
+_UPDATE_NUMBERS = ("decay", "momentum", "step", "first_share", "second_share", "epsilon")
 _groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()  # by id
 
 
@@ -257,6 +258,24 @@ def dot(xs: Sequence[Any], ys: Sequence[Any]) -> Tensor:
 def cast(xs: Sequence[Any], dtype: Any) -> list[Tensor]:
     tensors = [tf.convert_to_tensor(x) for x in xs]
     return list(_library.shoal_cast(tensors, R=[tf.as_dtype(dtype)] * len(xs))) if xs else []
+
+
+def update(
+    rule: str,
+    states: Sequence[Any],
+    gradients: Sequence[Tensor],
+    decays: Sequence[bool],
+    rate: Tensor,
+    **others: Any,
+) -> None:
+    """An optimizer's update. `states` has each variable, followed by its slots."""
+    given = (
+        tf.convert_to_tensor(others.get(n, rate), dtype_hint=rate.dtype) for n in _UPDATE_NUMBERS
+    )
+    numbers = [rate, *(tf.cast(value, rate.dtype) for value in given)]
+    handles = [variable.handle for variable in states]
+    with tf.device(states[0].device):
+        _library.shoal_update(gradients, numbers, handles, rule=rule, decays=decays)
 
 
 def _paired(xs: Sequence[Any], ys: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:

@@ -2,16 +2,10 @@
 // loops are written so that the compiler vectorises them.
 #include "kernels/elements.h"
 #include "kernels/kernels.h"
+#include "vectorise.h"
 
 #if defined(__F16C__)
 #include <immintrin.h>
-#endif
-
-// A result either is an operand or overlaps none, so no iteration depends on another.
-#if defined(__clang__)
-#define SHOAL_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
-#else
-#define SHOAL_INDEPENDENT_ITERATIONS _Pragma("GCC ivdep")
 #endif
 
 namespace shoal {

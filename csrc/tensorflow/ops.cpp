@@ -1,18 +1,15 @@
 // Shoal's TensorFlow ops and their kernels. Each op takes a whole list of tensors.
-#include "tensorflow/call.h"
 #include "tensorflow/core/common_runtime/input_colocation_exemption_registry.h"
 #include "tensorflow/core/framework/cancellation.h"
 #include "tensorflow/core/framework/op.h"
-#include "tensorflow/core/framework/resource_mgr.h"
-#include "tensorflow/core/framework/resource_var.h"
 #include "tensorflow/core/framework/shape_inference.h"
+#include "tensorflow/kernels.h"
 #include "xla/stream_executor/stream.h"
 #include "xla/stream_executor/stream_executor.h"
 
 namespace shoal {
 namespace {
 
-using tensorflow::OpKernel;
 using tensorflow::OpKernelConstruction;
 using tensorflow::OpKernelContext;
 using tensorflow::Tensor;
@@ -138,35 +135,6 @@ struct Tensors {
   Device device = device_of(context);
 };
 
-template <class Body>
-struct GuardedOpKernel : Guarded<OpKernel, Body> {
-  using Guarded<OpKernel, Body>::Guarded;
-  void Compute(OpKernelContext* context) override { this->run(context); }
-};
-
-// A variable's value, and where its next value goes: over it, unless something else still reads it.
-class Update {
- public:
-  Update(OpKernelContext* context, int input, bool writes) {
-    require(LookupResource(context, HandleFromInput(context, input), &variable_));
-    const tensorflow::mutex_lock lock(*variable_->mu());
-    const bool shared = !variable_->tensor()->RefCountIsOne();
-    before = after = *variable_->tensor();
-    if (writes && shared) require(context->allocate_temp(before.dtype(), before.shape(), &after));
-  }
-
-  void commit() {
-    if (after.data() == before.data()) return;
-    const tensorflow::mutex_lock lock(*variable_->mu());
-    *variable_->tensor() = after;
-  }
-
-  Tensor before, after;
-
- private:
-  tensorflow::core::RefCountPtr<tensorflow::Var> variable_;
-};
-
 class CommunicateKernel {
  public:
   explicit CommunicateKernel(OpKernelConstruction* context)
@@ -176,16 +144,16 @@ class CommunicateKernel {
     const int count = types_.size();
     Collective call = communication_.empty_call(device_of(context));
     call.buffers.reserve(count);
-    std::vector<Update> updates;
+    std::vector<Assignment> assignments;
     for (int i = 0; i < count; ++i) {
       const Tensor* input = &context->input(i);
       Tensor* output = nullptr;
       if (input->dtype() == tensorflow::DT_RESOURCE) {
         if (call.has_blocks()) throw Error(concat(name(call.kind), " cannot assign variables"));
-        updates.reserve(count);
-        Update& update = updates.emplace_back(context, i, communication_.has_results());
-        input = &update.before;
-        output = &update.after;
+        assignments.reserve(count);
+        Assignment& assignment = assignments.emplace_back(context, i, communication_.has_results());
+        input = &assignment.before;
+        output = &assignment.after;
       } else if (call.has_blocks()) {
         const auto given = input->shape().dim_sizes();
         const tensorflow::TensorShape shape(call.output_shape(given.data(), given.size()));
@@ -208,7 +176,7 @@ class CommunicateKernel {
                          return context->cancellation_manager() &&
                                 context->cancellation_manager()->IsCancelled();
                        });
-    for (Update& update : updates) update.commit();
+    for (Assignment& assignment : assignments) assignment.commit();
   }
 
  private:

@@ -1,7 +1,5 @@
 // The ops under XLA: each compiles to one custom call, which runs the same native code.
-#include "tensorflow/call.h"
-#include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
-#include "tensorflow/compiler/tf2xla/xla_op_registry.h"
+#include "tensorflow/compilers.h"
 #include "xla/ffi/api/ffi.h"
 #include "xla/hlo/builder/xla_builder.h"
 #include "xla/shape_util.h"
@@ -16,7 +14,6 @@ namespace {
 
 namespace ffi = xla::ffi;
 using tensorflow::OpKernelConstruction;
-using tensorflow::XlaOpKernel;
 using tensorflow::XlaOpKernelContext;
 
 constexpr char kCommunicateTarget[] = "shoal_communicate";
@@ -73,12 +70,6 @@ class CustomCall {
   std::vector<xla::XlaOp> operands_;
   std::vector<xla::Shape> operand_shapes_, result_shapes_;
   std::vector<std::pair<xla::ShapeIndex, std::pair<int64_t, xla::ShapeIndex>>> aliases_;
-};
-
-template <class Body>
-struct GuardedXlaOpKernel : Guarded<XlaOpKernel, Body> {
-  using Guarded<XlaOpKernel, Body>::Guarded;
-  void Compile(XlaOpKernelContext* context) override { this->run(context); }
 };
 
 class CommunicateCompiler {
@@ -201,14 +192,6 @@ class CastCompiler {
  private:
   std::vector<DType> types_;
 };
-
-// Registered as plain kernels of XLA's compilation devices. REGISTER_XLA_OP would miss a library
-// loaded after the process's first tf.function, because TensorFlow reads that registry only once.
-#define SHOAL_REGISTER_COMPILER(op, Compiler)                              \
-  REGISTER_KERNEL_BUILDER(Name(op).Device(tensorflow::DEVICE_CPU_XLA_JIT), \
-                          GuardedXlaOpKernel<Compiler>);                   \
-  REGISTER_KERNEL_BUILDER(Name(op).Device(tensorflow::DEVICE_GPU_XLA_JIT), \
-                          GuardedXlaOpKernel<Compiler>)
 
 SHOAL_REGISTER_COMPILER("ShoalCommunicate", CommunicateCompiler);
 SHOAL_REGISTER_COMPILER("ShoalBlend", BlendCompiler);

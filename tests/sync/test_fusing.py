@@ -7,9 +7,9 @@ import tensorflow as tf
 from keras import optimizers
 
 import shoal
-from support.training import in_mode, values
+from support.training import assert_close, in_mode, values
 
-SHAPES = [(37, 3), (), (0,)]
+SHAPES = {"first": (1201, 33), "second": (19,), "number": (), "empty": (0,), "table": (3, 2)}
 
 
 class Ascending(optimizers.SGD):
@@ -21,46 +21,69 @@ def decaying():
     return optimizers.schedules.ExponentialDecay(0.1, 1, 0.8)
 
 
-# Each with the kernel that it gets.
+def decaying_some():
+    optimizer = optimizers.AdamW(0.1, 0.1, 0.9, 0.5, amsgrad=True)
+    optimizer.exclude_from_weight_decay(var_names=["second"])
+    return optimizer
+
+
+# Each with the rule that it gets.
 OPTIMIZERS = {
-    "adam": (lambda: optimizers.Adam(decaying(), 0.8, 0.99, 1e-3), "Adam"),
-    "amsgrad": (lambda: optimizers.AdamW(0.1, 0.1, 0.9, 0.5, amsgrad=True), "AdamWithAmsgrad"),
-    "sgd": (lambda: optimizers.SGD(0.1, clipnorm=1.0), "GradientDescent"),
-    "momentum": (lambda: optimizers.SGD(decaying(), 0.9), "KerasMomentum"),
-    "nesterov": (lambda: optimizers.SGD(0.1, 0.9, nesterov=True), "KerasMomentum"),
-    "subclass": (lambda: Ascending(0.1), None),
+    "adam": (optimizers.Adam, "adam"),
+    "scheduled": (lambda: optimizers.AdamW(decaying(), 0.3, 0.8, 0.99, 1e-3), "adam"),
+    "amsgrad": (decaying_some, "amsgrad"),
+    "sgd": (lambda: optimizers.SGD(0.1, clipvalue=1.0, weight_decay=0.2), "plain"),
+    "momentum": (lambda: optimizers.SGD(decaying(), 0.9), "momentum"),
+    "nesterov": (lambda: optimizers.SGD(0.1, 0.9, nesterov=True), "nesterov"),
+    "subclass": (lambda: Ascending(0.1, weight_decay=0.2), None),
 }
 
 
 def train(optimizer, dtype, mode):
-    """The final state, and the fused kernels in the step."""
+    """The final state, and the rules of the fused ops in the step. The last gradient is sparse."""
     random = np.random.default_rng(0)
-    weights = [keras.Variable(random.normal(size=shape), dtype=dtype) for shape in SHAPES]
-    step = in_mode(mode, lambda gradients: optimizer.apply(gradients, weights))
+    weights = [
+        keras.Variable(random.normal(size=shape), dtype=dtype, name=name)
+        for name, shape in SHAPES.items()
+    ]
+
+    def update(gradients):
+        *dense, rows = gradients
+        optimizer.apply(
+            [*dense, tf.IndexedSlices(rows, tf.constant([2, 0, 1]), tf.shape(rows))], weights
+        )
+
+    step = in_mode(mode, update)
     for _ in range(5):
-        gradients = [tf.constant(random.normal(size=s), dtype) for s in SHAPES]
-        step(gradients)
+        gradients = [random.normal(size=shape) for shape in SHAPES.values()]
+        gradients[0][0, :3] = np.nan, np.inf, 0
+        step(gradients := [tf.constant(gradient, dtype) for gradient in gradients])
     ops = [] if mode == "eager" else step.get_concrete_function(gradients).graph.get_operations()
-    kernels = [op.type.removeprefix("ResourceApply") for op in ops if "Apply" in op.type]
-    return values(weights, optimizer.variables), kernels
+    rules = [op.get_attr("rule").decode() for op in ops if op.type == "ShoalUpdate"]
+    return values(weights, optimizer.variables), rules
 
 
-@pytest.mark.parametrize(
-    ("dtype", "mode", "tolerance"), [("float32", "graph", 1e-5), ("float64", "eager", 1e-13)]
-)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_weights_and_slots_equal_the_stock_ones(name, dtype, mode, tolerance):
-    create, kernel = OPTIMIZERS[name]
-    ours, kernels = train(shoal.distribute(create()), dtype, mode)
-    expected, _ = train(create(), dtype, "eager")
-    assert kernels == ([kernel] * len(SHAPES) if kernel and mode == "graph" else [])
-    for a, b in zip(ours, expected, strict=True):
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance / 10)
+def test_weights_and_slots_have_the_stock_bits(name, dtype):
+    create, _ = OPTIMIZERS[name]
+    ours, _ = train(shoal.distribute(create()), dtype, "eager")
+    np.testing.assert_equal(ours, train(create(), dtype, "eager")[0])
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_traced_update_is_one_op(name, mode):
+    """Both compilers may reorder the arithmetic of Keras's own operations."""
+    create, rule = OPTIMIZERS[name]
+    ours, rules = train(shoal.distribute(create()), "float32", mode)
+    assert rules == ([rule] if rule else [])
+    assert_close(ours, train(create(), "float32", mode)[0], 1e-6)
 
 
 def test_16_bit_weights_keep_the_stock_update():
-    ours, kernels = train(shoal.distribute(optimizers.SGD(0.1, 0.9)), "float16", "graph")
-    assert not kernels
+    ours, rules = train(shoal.distribute(optimizers.SGD(0.1, 0.9)), "float16", "graph")
+    assert not rules
     np.testing.assert_equal(ours, train(optimizers.SGD(0.1, 0.9), "float16", "graph")[0])
 
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shoal.native import native
+
 
 @dataclass(frozen=True)
 class Share:
@@ -21,6 +23,9 @@ class Share:
             # Or else glibc may hand a step's buffers back to the kernel, and fault them in again.
             "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
             "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+            # TensorFlow leaves oneDNN off on AVX2, where it makes dense and convolutional layers
+            # more than twice as fast.
+            **({"TF_ENABLE_ONEDNN_OPTS": "1"} if "avx2" in native.instruction_sets() else {}),
         }
 
 

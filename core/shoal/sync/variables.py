@@ -64,12 +64,15 @@ def average(group: Group, variables: Sequence[Variable]) -> Any:
     return _replace(group, "all_reduce", variables, op="mean")
 
 
+def is_on_host(variable: Variable) -> bool:
+    return bool(tf.DeviceSpec.from_string(variable.device).device_type == "CPU")
+
+
 def suit_one_op(variables: Sequence[Variable]) -> bool:
     """Whether an op can assign them itself, with no second copy. On a GPU it takes only floats."""
     if in_session() or len({variable.device for variable in variables}) != 1:
         return False
-    on_host = tf.DeviceSpec.from_string(variables[0].device).device_type == "CPU"
-    return on_host or all(variable.dtype.is_floating for variable in variables)
+    return is_on_host(variables[0]) or all(variable.dtype.is_floating for variable in variables)
 
 
 def _replace(group: Group, kind: str, variables: Sequence[Variable], **options: Any) -> Any:

@@ -1,99 +1,106 @@
-"""Gives Keras's Adam and SGD the fused kernels that TensorFlow has for their updates.
+"""Makes the update of Keras's Adam, AdamW and SGD one op, with one pass over each variable.
 
-Keras writes an update as a dozen operations for each variable, most with a temporary of its size.
-Only that part is replaced: clipping, decay, constraints and the moving average stay Keras's own.
+Keras writes it as a dozen operations for each variable, most with a temporary of that size. The
+op gives the same bits, and covers the weight decay. The rest of an update stays Keras's own.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from keras import optimizers
 
+from shoal import ops
 from shoal.ops import Tensor
-from shoal.sync import sparse
+from shoal.sync import variables as tools
 from shoal.sync.adapters.base import wrapping
 from shoal.sync.variables import Variable
 
-Update = Callable[[Tensor, Variable], object]
+
+class Rule(NamedTuple):
+    """csrc/updates/rules.h has the rules, and the names of their numbers."""
+
+    name: str
+    slots: list[Sequence[Any]]  # each with one for every variable of the optimizer
+    numbers: dict[str, Any]
 
 
-def _adam(optimizer: Any, rate: Tensor) -> Update:
-    count = tf.cast(optimizer.iterations + 1, rate.dtype)
-    numbers = {"lr": rate, "epsilon": optimizer.epsilon}
-    for name, beta in (("beta1", optimizer.beta_1), ("beta2", optimizer.beta_2)):
-        numbers |= {name: beta, f"{name}_power": tf.cast(beta, rate.dtype) ** count}
-    numbers = {name: tf.convert_to_tensor(value, rate.dtype) for name, value in numbers.items()}
-    slots, op = (
-        {"m": optimizer._momentums, "v": optimizer._velocities},
-        tf.raw_ops.ResourceApplyAdam,
-    )
-    if optimizer.amsgrad:
-        slots["vhat"], op = optimizer._velocity_hats, tf.raw_ops.ResourceApplyAdamWithAmsgrad
-    return _calling(op, optimizer, slots, numbers)
-
-
-def _sgd(optimizer: Any, rate: Tensor) -> Update:
+def _sgd(optimizer: Any, rate: Tensor) -> Rule:
     if optimizer.momentum == 0:
-        op = tf.raw_ops.ResourceApplyGradientDescent
-        return lambda gradient, variable: op(var=variable.handle, alpha=rate, delta=gradient)
-    numbers = {"lr": rate, "momentum": tf.cast(optimizer.momentum, rate.dtype)}
-    op = functools.partial(
-        tf.raw_ops.ResourceApplyKerasMomentum, use_nesterov=bool(optimizer.nesterov)
+        return Rule("plain", [], {})
+    numbers = {"momentum": tf.cast(optimizer.momentum, rate.dtype)}
+    return Rule("nesterov" if optimizer.nesterov else "momentum", [optimizer.momentums], numbers)
+
+
+def _adam(optimizer: Any, rate: Tensor) -> Rule:
+    betas, count = (
+        (optimizer.beta_1, optimizer.beta_2),
+        tf.cast(optimizer.iterations + 1, rate.dtype),
     )
-    return _calling(op, optimizer, {"accum": optimizer.momentums}, numbers)
-
-
-def _calling(op: Any, optimizer: Any, slots: dict[str, Any], numbers: dict[str, Tensor]) -> Update:
-    def update(gradient: Tensor, variable: Variable) -> object:
-        place = optimizer._get_variable_index(variable)
-        handles = {name: variables[place].value.handle for name, variables in slots.items()}
-        return op(var=variable.handle, grad=gradient, **handles, **numbers)
-
-    return update
+    first, second = (1 - tf.cast(beta, rate.dtype) ** count for beta in betas)
+    numbers = {"step": rate * tf.sqrt(second) / first, "epsilon": optimizer.epsilon}
+    numbers |= {"first_share": 1 - betas[0], "second_share": 1 - betas[1]}
+    slots = [optimizer._momentums, optimizer._velocities]
+    if optimizer.amsgrad:
+        return Rule("amsgrad", [*slots, optimizer._velocity_hats], numbers)
+    return Rule("adam", slots, numbers)
 
 
 # Not their subclasses, which may change any part of an update.
-_FUSED = {optimizers.Adam: _adam, optimizers.AdamW: _adam, optimizers.SGD: _sgd}
+_RULES = {optimizers.SGD: _sgd, optimizers.Adam: _adam, optimizers.AdamW: _adam}
+_REPLACED = {"update_step", "_apply_weight_decay", "_backend_update_step"}
 
 
 @contextmanager
-def fused(parts: Sequence[Any]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for optimizer in [] if sparse.under_xla() else parts:  # which fuses by itself
-            if type(optimizer) in _FUSED and "update_step" not in vars(optimizer):
-                stack.enter_context(_fusing(optimizer))
-        yield
-
-
-@contextmanager
-def _fusing(optimizer: Any) -> Iterator[None]:
-    updates: dict[Any, Update] = {}  # by type, so that all variables share their numbers
-
-    def prepare(stock: Callable[..., None]) -> Callable[..., None]:
-        def update_all(gradients: Any, variables: Any, rate: Any) -> None:
-            given = {tf.as_dtype(variable.dtype) for variable in variables}
-            for dtype in filter(given.__contains__, (tf.float32, tf.float64)):
-                updates[dtype] = _FUSED[type(optimizer)](optimizer, tf.cast(rate, dtype))
-            stock(gradients, variables, rate)
-
-        return update_all
-
-    def fuse(stock: Callable[..., object]) -> Callable[..., object]:
-        def update_one(gradient: Any, variable: Variable, rate: Any) -> object:
-            if variable.dtype in updates and _is_plain(gradient, variable):
-                return updates[variable.dtype](gradient, variable)
-            return stock(gradient, variable, rate)
-
-        return update_one
-
+def fused(parts: Sequence[Any], spared: Sequence[Any]) -> Iterator[None]:
+    """For these optimizers. The `spared` variables still go through Keras's `update_step`."""
+    stock = [o for o in parts if type(o) in _RULES and _REPLACED.isdisjoint(vars(o))]
+    places = {id(tools.raw(variable)) for variable in spared}
     with (
-        wrapping([(optimizer, "_backend_update_step")], prepare),
-        wrapping([(optimizer, "update_step")], fuse),
+        wrapping([(o, "_apply_weight_decay") for o in stock], lambda _: lambda variables: None),
+        wrapping(
+            [(o, "_backend_update_step") for o in stock],
+            lambda method: functools.partial(_update, method.__self__, places),
+        ),
     ):
         yield
+
+
+def _update(
+    optimizer: Any,
+    spared: Collection[int],
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    rate: Any,
+) -> None:
+    by_type: dict[Any, tuple[list[Any], list[Any]]] = {}
+    for gradient, variable in zip(gradients, variables, strict=True):
+        raw = tools.raw(variable)
+        fuses = id(raw) not in spared and _is_plain(gradient, raw)
+        lists = by_type.setdefault(raw.dtype if fuses else None, ([], []))
+        lists[0].append(gradient)
+        lists[1].append(variable)
+    if rest := by_type.pop(None, None):
+        type(optimizer)._apply_weight_decay(optimizer, rest[1])
+        type(optimizer)._backend_update_step(optimizer, *rest, rate)
+    for dtype, lists in by_type.items():
+        _fuse(optimizer, *lists, tf.cast(rate, dtype))
+
+
+def _fuse(optimizer: Any, gradients: list[Tensor], variables: list[Any], rate: Tensor) -> None:
+    name, slots, numbers = _RULES[type(optimizer)](optimizer, rate)
+    decay = optimizer.weight_decay
+    decays = [decay is not None and optimizer._use_weight_decay(v) for v in variables]
+    if decay is not None:
+        numbers["decay"] = tf.cast(decay, rate.dtype)
+    states = [
+        tools.raw(part)
+        for variable in variables
+        for part in (variable, *(slot[optimizer._get_variable_index(variable)] for slot in slots))
+    ]
+    ops.update(name, states, gradients, decays, rate, **numbers)
 
 
 def _is_plain(gradient: Any, variable: Variable) -> bool:
@@ -101,5 +108,7 @@ def _is_plain(gradient: Any, variable: Variable) -> bool:
     return (
         isinstance(gradient, tf.Tensor)
         and not hasattr(gradient, "shoal_squares")
-        and (gradient.dtype, gradient.shape) == (variable.dtype, variable.shape)
+        and gradient.dtype == variable.dtype in (tf.float32, tf.float64)
+        and gradient.shape == variable.shape
+        and tools.is_on_host(variable)
     )

@@ -75,7 +75,7 @@ class Keras3Adapter(Adapter):
         gradients = _times(gradients, self._scale * self.window)
         summed = any(sparse.mark_of(gradient) is not None for gradient in gradients)
         with (
-            fusing.fused(self._parts),
+            fusing.fused(self._parts, [variables[i] for i in wanted]),
             only_wanted([(part, "update_step") for part in self._parts], variables, wanted),
             row_sums.understood_by(self._parts) if summed else nullcontext(),
         ):
