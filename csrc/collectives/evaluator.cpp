@@ -5,6 +5,9 @@
 namespace shoal {
 namespace {
 
+// Data of this size does not stay in a core's share of the last-level cache.
+constexpr size_t kStreamingBytes = 16 << 20;
+
 template <class Byte>
 Byte* advanced(Byte* data, size_t bytes) {
   return data ? data + bytes : nullptr;
@@ -91,9 +94,18 @@ void Evaluator::fold(const Action& action, const Pass& pass, const Piece& piece,
                               divisor != 0 ? divisor : weight});
   }
   const size_t bytes = piece.count * pass.value_size(action.form);
+  // A reduction in place has only just read its output.
+  const bool cold = pass.extents.back().end * size_of(pass.type) >= kStreamingBytes &&
+                    !(pass.op && piece.output == piece.input);
   for (std::byte* result : results) {
-    if (result && copy) pass.queue.copy(result, contributors_[0].data, bytes);
-    if (result && !copy) pass.queue.clear(result, bytes);
+    if (!result) continue;
+    if (!copy) {
+      pass.queue.clear(result, bytes);
+    } else if (cold && result == piece.output) {
+      pass.queue.stream(result, contributors_[0].data, bytes);
+    } else {
+      pass.queue.copy(result, contributors_[0].data, bytes);
+    }
   }
 }
 

@@ -106,8 +106,9 @@ struct Reduce {
     const T total_weight = task.total_weight;
     SHOAL_INDEPENDENT_ITERATIONS
     for (size_t i = 0, n = task.count; i < n; ++i) {
-      T total = term(0, i);
-      for (size_t k = 1; k < kOperands; ++k) total = Op::combine(total, term(k, i));
+      T total = Op::combine(term(0, i), term(1, i));  // no loop: GCC would keep it for Min and Max
+      if constexpr (kOperands > 2) total = Op::combine(total, term(2, i));
+      if constexpr (kOperands > 3) total = Op::combine(total, term(3, i));
       if constexpr (kDivide) total = Op::divide(total, total_weight);
       first[i] = total;
       if constexpr (kTwoResults) second[i] = total;

@@ -4,6 +4,10 @@
 
 #include "cuda/runtime.h"
 
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
 namespace shoal {
 namespace {
 
@@ -29,6 +33,25 @@ class HostQueue final : public Queue {
   void copy(void* result, const void* x, size_t bytes) override {
     if (bytes > 0 && result != x) std::memcpy(result, x, bytes);
   }
+
+#if defined(__x86_64__)
+  // Stores of whole lines that pass the cache by, and so do not read what they overwrite.
+  void stream(void* result, const void* x, size_t bytes) override {
+    constexpr size_t kLine = 64;
+    const size_t head = -reinterpret_cast<uintptr_t>(result) % kLine;
+    if (result == x || bytes < head + kLine) return copy(result, x, bytes);
+    const size_t end = bytes - (bytes - head) % kLine;
+    auto* const to = static_cast<char*>(result);
+    const auto* const from = static_cast<const char*>(x);
+    copy(to, from, head);
+    for (size_t at = head; at < end; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    }
+    _mm_sfence();
+    copy(to + end, from + end, bytes - end);
+  }
+#endif
 
   void clear(void* result, size_t bytes) override {
     if (bytes > 0) std::memset(result, 0, bytes);

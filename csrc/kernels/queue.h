@@ -41,6 +41,8 @@ class Queue {
   virtual void dot(DType type, double* result, const void* x, const void* y, size_t count) = 0;
   virtual void cast(DType to, void* result, DType from, const void* x, size_t count) = 0;
   virtual void copy(void* result, const void* x, size_t bytes) = 0;
+  // A copy that would leave the cache before anything reads it.
+  virtual void stream(void* result, const void* x, size_t bytes) { copy(result, x, bytes); }
   virtual void clear(void* result, size_t bytes) = 0;
 
   // Hands the calls so far to the stream. Any that are not flushed may never run.

@@ -69,6 +69,10 @@ py::object all_reduce(Group& group, py::handle x, py::handle out, std::string_vi
   return run_call(group, {{Kind::kAllReduce, parse_reduce_op(op), 0, weight, 0, {}}, {}}, x, out);
 }
 
+void barrier(Group& group) {
+  interruptible([&](const Cancelled& cancelled) { group.run({}, cancelled); });
+}
+
 class Pending {
  public:
   Pending(std::shared_ptr<Group> group, std::string_view kind, py::handle x, py::handle out,
@@ -273,6 +277,7 @@ PYBIND11_MODULE(_native, module) {
              interruptible([&](const Cancelled& cancelled) { group.emulate(network, cancelled); });
            })
       .def("all_reduce", all_reduce)
+      .def("barrier", barrier)
       .def("run", run);
 
   bind_network(module);

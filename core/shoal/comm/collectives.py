@@ -150,7 +150,7 @@ def barrier(group: Group | None = None) -> Any:
         from shoal import ops
 
         return ops.collective(group, "barrier", [])[1].op
-    group.handle.run("barrier", [], None, "sum", 0, _UNWEIGHTED, None)
+    group.handle.barrier()
     return None
 
 

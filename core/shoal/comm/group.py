@@ -38,6 +38,7 @@ class Group:
         # Kinds and roots. A trace asks only once, and its root may leave and come back.
         self._asked: set[tuple[str, int]] = set()
         self._planned: set[tuple[str, int]] = set()
+        self._ready: set[tuple[str, int]] = set()  # which `plan` need not look at again
         self._subgroups: dict[tuple[int, ...], Group] = {}
         self._refusal: str | None = None  # why it has no plans
         self._prepared: dict[tuple[Cluster, int], tuple[Topology, Routing]] = {}
@@ -139,6 +140,7 @@ class Group:
         members, topology = list(members), topology or self.topology
         with self._lock:
             self.handle.set_members(members)
+            self._ready.clear()
             self._planned = {(kind, root) for kind, root in self._asked if root < self.size}
         if self.rank < 0:
             self.topology = topology
@@ -183,6 +185,7 @@ class Group:
             self._install(topology, routing)
             self._routing = routing
             self.topology, self.gossip, self._refusal = topology, routing.gossip, None
+            self._ready.clear()
 
     def _install(self, topology: Topology, routing: Routing) -> None:
         self.handle.set_topology(
@@ -191,6 +194,8 @@ class Group:
 
     def plan(self, kind: str, root: int) -> None:
         """Prepare a broadcast or an all-gather, which are derived when first used."""
+        if (asked := (kind, root)) in self._ready:
+            return
         if self.rank < 0:
             raise ConfigError(
                 f"rank {environment.rank()} called {kind} on a group that it is not in"
@@ -202,6 +207,7 @@ class Group:
         if kind == "mix" and self.gossip.refusal:
             raise ConfigError(self.gossip.refusal)
         if (kind, root) in self._planned or kind not in ("broadcast", "all_gather"):
+            self._ready.add(asked)
             return
         if not 0 <= root < self.size:
             raise ConfigError(f"root={root} is not a rank: use 0 to {self.size - 1}")
@@ -225,6 +231,7 @@ class _Subgroup(Group):
             self.handle.set_members(self.members)  # which drops its plans
             self.topology = topology
             self._refusal = f"{error}. Give {self} its own, with its set_topology()."
+            self._ready.clear()
 
 
 _world: Group | None = None
