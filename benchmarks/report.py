@@ -23,8 +23,8 @@ def lead(samples: Samples) -> float:
 
 
 def duration(seconds: float) -> str:
-    value, unit = (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "µs")
-    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.1f} {unit}"
+    value, unit = (seconds * 1e3, "ms") if abs(seconds) >= 1e-3 else (seconds * 1e6, "µs")
+    return f"{value:,.0f} {unit}" if abs(value) >= 100 else f"{value:.1f} {unit}"
 
 
 def size(nbytes: int) -> str:

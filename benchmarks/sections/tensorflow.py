@@ -1,9 +1,8 @@
 """All-reduce and training steps in TensorFlow, beside Horovod and MultiWorkerMirroredStrategy."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from statistics import geometric_mean, median
-from typing import Any
 
 from benchmarks import peers, shapes
 from benchmarks.crew import Contender, race
@@ -12,6 +11,7 @@ from benchmarks.timing import Samples, table
 
 MODELS = ("slp", "cnn", "wide", "deep")
 STRATEGY, HOROVOD = "MultiWorkerMirroredStrategy", "Horovod"
+QUICK, GROUPED, LEGACY = f"{HOROVOD}/quick", f"{HOROVOD}/grouped", "Horovod with legacy.Adam"
 
 
 @contextmanager
@@ -24,73 +24,67 @@ def _contenders() -> Iterator[dict[str, Contender]]:
     ):
         yield {
             STRATEGY: (strategy, {}),
-            f"{HOROVOD}/quick": (quick, {}),
-            f"{HOROVOD}/grouped": (usual, {"grouped": True}),
+            QUICK: (quick, {}),
+            GROUPED: (usual, {"grouped": True}),
             SHOAL: (own, {}),
         }
 
 
-def _with(contenders: dict[str, Contender], library: str, **own: Any) -> dict[str, Contender]:
-    return {
-        name: (crew, {**case, **own} if name.startswith(library) else case)
-        for name, (crew, case) in contenders.items()
-    }
+def _only(samples: Samples, names: Collection[str]) -> Samples:
+    return {name: samples[name] for name in names}
 
 
 def interfaces(report: Report) -> None:
     """On a CPU the peers' collectives do not run under XLA, so there they use a plain function."""
     lists = {size(4 * n): [(n,)] for n in (1_000, 275_000, 4_250_000)} | shapes.LISTS
-    ways: dict[str, dict[str, Any]] = {
-        "eager": {"interface": "eager"},
-        "tf.function": {},
-        "XLA": {"interface": "XLA"},
-        "kungfu, in a tf.function": {"kungfu": True},
-    }
+    rows = []
     with _contenders() as contenders:
-        rows = []
-        for way, own in ways.items():
-            interface = "eager" if way == "eager" else "function"
-            for label, listed in lists.items():
-                if label != "BERT" or way == "tf.function":
-                    chosen = _with(contenders, SHOAL, **own)
-                    samples = race("tensors:all_reduce", chosen, shapes=listed, interface=interface)
-                    rows.append((f"{way}, {label}", samples))
-        report.compare("All-reduce of tensors", "Interface", rows)
+        crew = contenders[SHOAL][0]
+        others = {"XLA": (crew, {"interface": "XLA"}), "kungfu": (crew, {"kungfu": True})}
+        for label, listed in lists.items():
+            if label != "BERT":  # on which the peers take seconds
+                eager = race("tensors:all_reduce", contenders, shapes=listed, interface="eager")
+                rows.append((f"{label}, eager", eager))
+            traced = race("tensors:all_reduce", contenders | others, shapes=listed)
+            for way, name in {"tf.function": SHOAL, "XLA": "XLA", "kungfu": "kungfu"}.items():
+                rows.append((f"{label}, {way}", _only(traced, contenders) | {SHOAL: traced[name]}))
+    report.compare("All-reduce of tensors", "Tensors and interface", rows)
 
 
 def steps(report: Report) -> None:
     with _contenders() as contenders:
-        leads = report.compare("A step of Adam in a tf.function", "Model", _adam(contenders))
-        print(f"\nThe geometric mean of the leads is {geometric_mean(leads):.2f}x.")
-        header = [
-            "Model",
-            "Apart",
-            *(f"{name} adds" for name in (STRATEGY, HOROVOD, SHOAL)),
-            "Share",
+        legacy = {LEGACY: (contenders[QUICK][0], {"optimizer": "legacy.Adam"})}
+        raced = [
+            (model, race("training:step", contenders | legacy, model=model, optimizer="Adam"))
+            for model in MODELS
         ]
-        rows = [[model, *_added(contenders, model)] for model in MODELS]
-        table("A step of plain SGD in a tf.function", header, rows)
+        for title, names in (("", contenders), (", where Horovod's is fused", (LEGACY, SHOAL))):
+            rows = ((model, _only(samples, names)) for model, samples in raced)
+            leads = report.compare(f"A step of Adam in a tf.function{title}", "Model", rows)
+            print(f"\nThe geometric mean of the leads is {geometric_mean(leads):.2f}x.")
+
+        adders = (f"{name} adds" for name in (STRATEGY, HOROVOD, SHOAL))
+        header = ["Model", "Apart", *adders, "Share", "Share over no_sync"]
+        added = [[model, *_added(contenders, model)] for model in MODELS]
+        table("A step of plain SGD in a tf.function", header, added)
+
         del contenders[STRATEGY]  # under which Keras 3 cannot fit
-        rows_in_fit = _adam(contenders, interface="fit")
-        report.compare("A step of Adam in fit", "Model", rows_in_fit)
-
-
-def _adam(contenders: dict[str, Contender], **case: Any) -> Iterator[tuple[str, Samples]]:
-    for model in MODELS:
-        yield model, race("training:step", contenders, model=model, optimizer="Adam", **case)
+        case = {"optimizer": "Adam", "interface": "fit"}
+        fits = [(m, race("training:step", contenders, 1, model=m, **case)) for m in MODELS]
+        report.compare("A step of Adam in fit", "Model", fits)
 
 
 def _added(contenders: dict[str, Contender], model: str) -> list[str]:
     """What each library adds to the step of workers that train apart, on its own TensorFlow."""
-    horovod = next(crew for name, (crew, _) in contenders.items() if name.startswith(HOROVOD))
-    apart = {
+    floors: dict[str, Contender] = {
         "new": (contenders[SHOAL][0], {"algorithm": None}),
-        "old": (horovod, {"algorithm": None}),
+        "old": (contenders[QUICK][0], {"algorithm": None}),
+        "no_sync": (contenders[SHOAL][0], {"algorithm": "no_sync"}),  # with Shoal's own update
     }
-    samples = best_settings(race("training:step", apart | contenders, model=model))
-    added = [
+    samples = best_settings(race("training:step", contenders | floors, model=model))
+    *theirs, ours, strict = (
         median(a - b for a, b in zip(samples[name], samples[floor], strict=True))
-        for name, floor in ((STRATEGY, "new"), (HOROVOD, "old"), (SHOAL, "new"))
-    ]
-    share = f"{added[2] / min(added[:2]):.0%}"
-    return [duration(median(samples["new"])), *map(duration, added), share]
+        for name, floor in ((STRATEGY, "new"), (HOROVOD, "old"), (SHOAL, "new"), (SHOAL, "no_sync"))
+    )
+    shares = (f"{added / min(theirs):.0%}" for added in (ours, strict))
+    return [*map(duration, (median(samples["new"]), *theirs, ours)), *shares]

@@ -12,7 +12,7 @@ from benchmarks.workloads.frameworks import join, traced
 def all_reduce(
     library: str,
     shapes: Sequence[tuple[int, ...]],
-    interface: str,
+    interface: str = "function",
     kungfu: bool = False,
     grouped: bool = False,
 ) -> Callable[[], object]:

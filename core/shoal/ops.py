@@ -73,6 +73,12 @@ def collective(
     return communicate(group, target, kind, values, numbers, op, root, wire, overwrite)[:2]
 
 
+def are_held(values: Sequence[Any]) -> bool:
+    """Whether they are a traced function's arguments or variables, which XLA must leave alone."""
+    made = filter(tf.is_symbolic_tensor, values)
+    return all(tensor.op.type in ("Placeholder", "ReadVariableOp") for tensor in made)
+
+
 def measured_mean(group: Group, values: Sequence[Any], weight: Any, measure: Any) -> Outcome:
     """If `measure` holds, its norms are the squared ones of all the values and of all the means."""
     return communicate(group, group.handle.id, "all_reduce", values, (weight, 1, measure), "mean")

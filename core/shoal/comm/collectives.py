@@ -206,8 +206,8 @@ def _run(
             raise ConfigError("out= is for arrays: a tensor cannot be overwritten")
         from shoal import ops
 
-        target = group.handle.id
-        return rebuild(ops.communicate(group, target, kind, values, numbers, op, root, wire)[0])
+        options = op, root, wire, not ops.are_held(values)
+        return rebuild(ops.communicate(group, group.handle.id, kind, values, numbers, *options)[0])
     outs = None if out is None else unpack(out)[0]
     results = group.handle.run(kind, values, outs, op, root, list(map(float, numbers)), wire)
     if out is None:  # a number gives a number

@@ -139,4 +139,4 @@ def digests(arrays: Iterable[Any]) -> Any:
 
 
 def _digests(variables: Sequence[Variable]) -> Any:
-    return digests(variable.numpy() for variable in variables)
+    return digests(np.asarray(tools.read(variable)) for variable in variables)  # with no copy
