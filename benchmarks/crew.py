@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from benchmarks.timing import Samples, take_turns
 
@@ -38,7 +38,14 @@ class Crew:
         self.signal(signal.SIGCONT)
         for connection in self._connections:
             connection.send((order, arguments))
-        answers = [connection.recv() for connection in self._connections]
+        answers: list[Any] = []
+        pending = list(self._connections)
+        while pending:  # in any order: a worker that has failed leaves the others waiting
+            connection = cast(Connection, wait(pending)[0])
+            pending.remove(connection)
+            answers.append(connection.recv())
+            if isinstance(answers[-1], Exception):
+                raise answers[-1]
         self.signal(signal.SIGSTOP)
         return answers
 

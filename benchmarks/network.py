@@ -11,9 +11,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.timing import paired_ratio, table
+from benchmarks.crew import ROOT
+from benchmarks.report import size
+from benchmarks.timing import Samples, paired_ratio, table
 
-ROOT = Path(__file__).resolve().parents[1]
 GIGABIT = 1e9
 MPICH = [str(Path(sys.executable).with_name("mpiexec"))]
 # Horovod is built against the system's Open MPI.
@@ -33,16 +34,23 @@ def collect(hosts: Any, mpiexec: list[str], per_host: int, *command: object) -> 
     return json.loads(result.stdout.splitlines()[-1])
 
 
+def _race(
+    hosts: Any, per_host: int, turns: int, sizes: list[int], quick: bool
+) -> dict[int, Samples]:
+    turns, sizes = (1, [10**6]) if quick else (turns, sizes)
+    program = [sys.executable, "-m", "benchmarks.network_all_reduce", turns, *sizes]
+    return dict(zip(sizes, collect(hosts, MPICH, per_host, *program), strict=True))
+
+
 def all_reduce(hosts: Any, options: argparse.Namespace) -> None:
-    sizes = [10**6] if options.quick else [10**6, 4 * 10**6, 16 * 10**6, 10**8]
-    program = [sys.executable, "-m", "benchmarks.network_all_reduce", 1 if options.quick else 11]
+    raced = _race(hosts, 1, 11, [10**6, 4 * 10**6, 16 * 10**6, 10**8], options.quick)
     rows = [
         [
-            f"{size / 1e6:g} MB",
+            size(nbytes),
             *(f"{median(samples[name]) * 1e3:.2f}" for name in ("mpi", "auto", "native")),
             f"{paired_ratio(samples['mpi'], samples['auto']):.2f}x",
         ]
-        for size, samples in zip(sizes, collect(hosts, MPICH, 1, *program, *sizes), strict=True)
+        for nbytes, samples in raced.items()
     ]
     header = ["Size", "MPICH", "auto", "native", "auto's lead"]
     table("All-reduce over TCP with 2 x 1 workers, in milliseconds", header, rows)
@@ -50,15 +58,13 @@ def all_reduce(hosts: Any, options: argparse.Namespace) -> None:
 
 def gigabit(hosts: Any, options: argparse.Namespace) -> None:
     hosts.limit(GIGABIT)
-    sizes = [10**6] if options.quick else [4 * 10**6, 25 * 10**6]
-    program = [sys.executable, "-m", "benchmarks.network_all_reduce", 1 if options.quick else 5]
     rows = [
         [
-            f"{size / 1e6:g} MB",
-            *(f"{8e-6 * size / median(samples[name]):.0f}" for name in ("stream", "mpi", "auto")),
+            size(nbytes),
+            *(f"{8e-6 * nbytes / median(samples[name]):.0f}" for name in ("stream", "mpi", "auto")),
             f"{paired_ratio(samples['stream'], samples['auto']):.0%}",
         ]
-        for size, samples in zip(sizes, collect(hosts, MPICH, 2, *program, *sizes), strict=True)
+        for nbytes, samples in _race(hosts, 2, 5, [4 * 10**6, 25 * 10**6], options.quick).items()
     ]
     header = ["Size", "TCP stream", "MPICH", "auto", "auto's share of the stream"]
     table("Payload on a 1 Gbit/s link with 2 x 2 workers, in Mbit/s", header, rows)

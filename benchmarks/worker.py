@@ -9,6 +9,7 @@ import os
 import pkgutil
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Client
 from typing import Any
@@ -50,4 +51,7 @@ if __name__ == "__main__":
         connection.send(os.getpid())
         while True:
             order, arguments = connection.recv()
-            connection.send(getattr(orders, order)(*arguments))
+            try:
+                connection.send(getattr(orders, order)(*arguments))
+            except Exception:
+                connection.send(RuntimeError(f"{sys.argv[1]} failed:\n{traceback.format_exc()}"))

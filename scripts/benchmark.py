@@ -24,7 +24,7 @@ SECTIONS = {
         *(collectives.sizes, collectives.kinds, collectives.types),
         *(collectives.workers, collectives.topologies),
         *(tensorflow.interfaces, tensorflow.steps),
-        *(algorithms.algorithms, algorithms.loops, algorithms.memory),
+        *(algorithms.algorithms, algorithms.loops, algorithms.updates, algorithms.memory),
         *(mesh.mesh, job.start, job.job),
     )
 }

@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks import peers
-from benchmarks.crew import Crew, race
+from benchmarks.crew import Contender, Crew, race
 from benchmarks.report import Report, duration
 from benchmarks.sections.tensorflow import MODELS
 from benchmarks.timing import paired_ratio, table
@@ -52,6 +52,19 @@ def loops(_: Report) -> None:
         ["Interface", "Model", APART, *names],
         rows,
     )
+
+
+def updates(_: Report) -> None:
+    others, rows = ("Keras", "XLA", "sharded"), []
+    with peers.shoal() as crew:
+        contenders: dict[str, Contender] = {
+            name: (crew, {"update": name}) for name in (*others, "fused")
+        }
+        for model in MODELS:
+            samples = race("updates:step", contenders, model=model)
+            ratios = (f"{paired_ratio(samples[name], samples['fused']):.2f}x" for name in others)
+            rows.append([model, duration(median(samples["fused"])), *ratios])
+    table("A synchronous step of Adam, by its update", ["Model", "Shoal's", *others], rows)
 
 
 def memory(_: Report) -> None:

@@ -40,7 +40,10 @@ def interfaces(report: Report) -> None:
     rows = []
     with _contenders() as contenders:
         crew = contenders[SHOAL][0]
-        others = {"XLA": (crew, {"interface": "XLA"}), "kungfu": (crew, {"kungfu": True})}
+        others: dict[str, Contender] = {
+            "XLA": (crew, {"interface": "XLA"}),
+            "kungfu": (crew, {"kungfu": True}),
+        }
         for label, listed in lists.items():
             if label != "BERT":  # on which the peers take seconds
                 eager = race("tensors:all_reduce", contenders, shapes=listed, interface="eager")
@@ -53,12 +56,16 @@ def interfaces(report: Report) -> None:
 
 def steps(report: Report) -> None:
     with _contenders() as contenders:
-        legacy = {LEGACY: (contenders[QUICK][0], {"optimizer": "legacy.Adam"})}
+        legacy = {
+            name.replace(HOROVOD, LEGACY): (crew, {**own, "optimizer": "legacy.Adam"})
+            for name, (crew, own) in contenders.items()
+            if name in (QUICK, GROUPED)
+        }
         raced = [
             (model, race("training:step", contenders | legacy, model=model, optimizer="Adam"))
             for model in MODELS
         ]
-        for title, names in (("", contenders), (", where Horovod's is fused", (LEGACY, SHOAL))):
+        for title, names in (("", contenders), (", where Horovod's is fused", [*legacy, SHOAL])):
             rows = ((model, _only(samples, names)) for model, samples in raced)
             leads = report.compare(f"A step of Adam in a tf.function{title}", "Model", rows)
             print(f"\nThe geometric mean of the leads is {geometric_mean(leads):.2f}x.")
@@ -78,7 +85,7 @@ def _added(contenders: dict[str, Contender], model: str) -> list[str]:
     """What each library adds to the step of workers that train apart, on its own TensorFlow."""
     floors: dict[str, Contender] = {
         "new": (contenders[SHOAL][0], {"algorithm": None}),
-        "old": (contenders[QUICK][0], {"algorithm": None}),
+        "old": (contenders[GROUPED][0], {"algorithm": None}),
         "no_sync": (contenders[SHOAL][0], {"algorithm": "no_sync"}),  # with Shoal's own update
     }
     samples = best_settings(race("training:step", contenders | floors, model=model))

@@ -26,7 +26,8 @@ def collective(
         import ml_dtypes  # noqa: F401  # which teaches NumPy the name
     count = nbytes // np.dtype(dtype).itemsize
     x = np.full(count // size if kind == "all_gather" else count, rank + 1, dtype)
-    shape = {"all_gather": (size, count // size), "reduce_scatter": count // size}.get(kind, count)
+    shapes = {"all_gather": [size, count // size], "reduce_scatter": [count // size]}
+    shape = shapes.get(kind, [count])
     out = x if in_place or kind == "broadcast" else np.zeros(shape, dtype)
     call = (
         _with_mpi(kind, x, out, op) if library == "mpi" else _with_shoal(kind, x, out, op, topology)

@@ -3,23 +3,18 @@
 import contextlib
 import functools
 import importlib
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from benchmarks.workloads import models
 from benchmarks.workloads.frameworks import join, traced
 
 WARM_UP_STEPS = 2
-
-# Contenders in one process share the weights, so that none gains from where its own lie in memory.
-_shared_model = functools.lru_cache(maxsize=1)(models.build)
 
 
 def step(
@@ -33,12 +28,10 @@ def step(
     """Without an `algorithm`, workers train apart. `grouped` is an option of Horovod's."""
     joined = join(library)
     with joined.scope() if library == "strategy" else contextlib.nullcontext():
-        shared, batch_size = _shared_model(model)
+        shared, batch_size = models.build(model)
         network = keras.Sequential([keras.Input(shared.input_shape[1:]), *shared.layers])
         inner = functools.reduce(getattr, optimizer.split("."), keras.optimizers)(0.001)
-    random = np.random.default_rng(os.getpid())
-    x = tf.constant(random.random((batch_size, *network.input_shape[1:]), np.float32))
-    y = tf.constant(random.integers(10, size=batch_size))
+    x, y = models.batch(network, batch_size)
     if interface.startswith("fit"):
         return _fit(
             library, network, inner, (x, y), interface == "fit with XLA", algorithm, grouped
@@ -48,8 +41,7 @@ def step(
 
     def train(x: Any, y: Any) -> None:
         with tf.GradientTape() as tape:
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, network(x, training=True))
-            loss = tf.reduce_mean(losses)
+            loss = models.loss(network, x, y)
         if library == "horovod" and algorithm:
             tape = joined.DistributedGradientTape(tape, groups=1 if grouped else None)
         weights = network.trainable_weights
@@ -62,19 +54,19 @@ def step(
     return lambda: function(x, y)
 
 
-def peak_memory(library: str, **case: Any) -> tuple[int, int]:
+def peak_memory(library: str, model: str, **case: Any) -> tuple[int, int]:
     """The most memory that building a model and a few steps add to this process, and its size."""
 
     def held(field: str) -> int:
         return 1024 * int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
 
-    _shared_model.cache_clear()
-    step(library, **case | {"model": "slp"})()  # which loads all the code
+    models.build.cache_clear()
+    step(library, "slp", **case)()  # which loads all the code
     Path("/proc/self/clear_refs").write_text("5")  # lowers the peak to the present figure
-    before, call = held("VmRSS:"), step(library, **case)
+    before, call = held("VmRSS:"), step(library, model, **case)
     for _ in range(3):
         call()
-    return held("VmHWM:") - before, 4 * _shared_model(case["model"])[0].count_params()
+    return held("VmHWM:") - before, 4 * models.build(model)[0].count_params()
 
 
 def _distribute(target: Any, algorithm: str | None) -> None:

@@ -11,8 +11,6 @@
 namespace shoal {
 namespace {
 
-using Seconds = std::chrono::duration<double>;
-
 // A waiter spins, then offers its core to others, then sleeps. Waking a sleeper costs tens of
 // microseconds, so the second phase covers the usual skew between the workers of a training step.
 constexpr std::chrono::microseconds kSpin{20};

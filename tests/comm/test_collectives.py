@@ -291,3 +291,30 @@ def test_results_do_not_depend_on_timing(workers):
 def test_without_a_launcher_there_is_one_worker():
     assert (shoal.rank(), shoal.size(), shoal.local_rank(), shoal.local_size()) == (0, 1, 0, 1)
     assert shoal.all_reduce(np.arange(3), "prod").tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_data_larger_than_the_cache_arrives_whole_at_any_alignment(workers, size):
+    def work():
+        lengths = [1, 63, 64, 130, 9_000_001, 8_000_000]
+        rows = [everyone(length, "uint8") for length in lengths]
+        own = [row[shoal.rank()] for row in rows]
+        for call, expected in (
+            (shoal.all_reduce, [row.sum(0, "uint8") for row in rows]),
+            (functools.partial(shoal.broadcast, root=1), [row[1] for row in rows]),
+            (shoal.all_gather, rows),
+        ):
+            padded = [np.full(result.size + 3 + i, 7, "uint8") for i, result in enumerate(expected)]
+            inner = [slice(1 + i, -2) for i in range(len(rows))]
+            call(
+                own,
+                out=[
+                    p[s].reshape(e.shape) for p, s, e in zip(padded, inner, expected, strict=True)
+                ],
+            )
+            for i, result in enumerate(expected):
+                assert np.array_equal(
+                    padded[i], np.pad(result.ravel(), (1 + i, 2), constant_values=7)
+                )
+
+    workers(size).run(work)

@@ -12,6 +12,12 @@ def test_shares_are_disjoint_and_have_equal_threads():
     assert {share.threads for share in shares} == {2}
 
 
+@pytest.mark.parametrize(("sets", "expected"), [(["avx2", "portable"], "1"), (["portable"], None)])
+def test_onednn_is_turned_on_only_with_avx2(monkeypatch, sets, expected):
+    monkeypatch.setattr(cores.native, "instruction_sets", lambda: sets)
+    assert cores.Share([0], 1).environment(False).get("TF_ENABLE_ONEDNN_OPTS") == expected
+
+
 def test_a_quota_limits_threads_and_pins_nothing():
     assert cores.divide(2, range(64), 4.0) == [cores.Share(range(64), 2)] * 2
 

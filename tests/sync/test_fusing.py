@@ -87,6 +87,37 @@ def test_16_bit_weights_keep_the_stock_update():
     np.testing.assert_equal(ours, train(optimizers.SGD(0.1, 0.9), "float16", "graph")[0])
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"learning_rate": lambda: tf.constant([0.1, 0.2])}, {"beta_1": np.array([0.8], "f")}],
+)
+def test_settings_that_are_arrays_are_broadcast_as_in_keras(settings):
+    weights = [keras.Variable([1.0, 2.0]) for _ in range(2)]
+    shoal.distribute(optimizers.Adam(**settings)).apply([tf.ones(2)], weights[:1])
+    optimizers.Adam(**settings).apply([tf.ones(2)], weights[1:])
+    np.testing.assert_equal(*values(weights))
+
+
+@pytest.mark.wide
+def test_variables_on_several_devices(own_workers):
+    def work():
+        cpus = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], cpus)
+        weights = []
+        for device in ("CPU:0", "CPU:1"):
+            with tf.device(device):
+                weights.append(keras.Variable([1.0]))
+        shoal.distribute(optimizers.SGD(0.5)).apply([tf.ones(1) * shoal.rank()] * 2, weights)
+        with (strategy := tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])).scope():
+            mirrored = tf.Variable([shoal.rank() + 5.0])
+        shoal.broadcast_variables([mirrored])
+        return [
+            value.item() for value in values(weights, strategy.experimental_local_results(mirrored))
+        ]
+
+    assert own_workers(2).run(work) == [[0.75, 0.75, 5, 5]] * 2
+
+
 def test_an_update_replaced_on_the_instance_is_kept():
     optimizer, weight = optimizers.Adam(), keras.Variable([1.0])
     vars(optimizer)["update_step"] = lambda gradient, variable, _: variable.assign(gradient)

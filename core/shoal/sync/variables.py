@@ -68,9 +68,14 @@ def is_on_host(variable: Variable) -> bool:
     return bool(tf.DeviceSpec.from_string(variable.device).device_type == "CPU")
 
 
+def is_mirrored(variable: Variable) -> bool:
+    """By tf.distribute. Its handle is then that of only one copy."""
+    return isinstance(variable, tf.distribute.DistributedValues)
+
+
 def suit_one_op(variables: Sequence[Variable]) -> bool:
     """Whether an op can assign them itself, with no second copy. On a GPU it takes only floats."""
-    if in_session() or len({variable.device for variable in variables}) != 1:
+    if in_session() or any(map(is_mirrored, variables)) or len({v.device for v in variables}) != 1:
         return False
     return is_on_host(variables[0]) or all(variable.dtype.is_floating for variable in variables)
 

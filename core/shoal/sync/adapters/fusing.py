@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from keras import optimizers
 
@@ -50,6 +51,7 @@ def _adam(optimizer: Any, rate: Tensor) -> Rule:
 
 # Not their subclasses, which may change any part of an update.
 _RULES = {optimizers.SGD: _sgd, optimizers.Adam: _adam, optimizers.AdamW: _adam}
+_SETTINGS = ("weight_decay", "momentum", "beta_1", "beta_2", "epsilon")  # Keras broadcasts them
 _REPLACED = {"update_step", "_apply_weight_decay", "_backend_update_step"}
 
 
@@ -75,18 +77,20 @@ def _update(
     variables: Sequence[Any],
     rate: Any,
 ) -> None:
-    by_type: dict[Any, tuple[list[Any], list[Any]]] = {}
+    given = [rate, *(getattr(optimizer, name, 0) for name in _SETTINGS)]
+    single = all(tf.TensorShape(np.shape(number)).rank == 0 for number in given)
+    groups: dict[Any, tuple[list[Any], list[Any]]] = {}  # one for each op, and None for Keras
     for gradient, variable in zip(gradients, variables, strict=True):
         raw = tools.raw(variable)
-        fuses = id(raw) not in spared and _is_plain(gradient, raw)
-        lists = by_type.setdefault(raw.dtype if fuses else None, ([], []))
-        lists[0].append(gradient)
-        lists[1].append(variable)
-    if rest := by_type.pop(None, None):
+        fuses = single and id(raw) not in spared and _is_plain(gradient, raw)
+        group = groups.setdefault((raw.dtype, raw.device) if fuses else None, ([], []))
+        group[0].append(gradient)
+        group[1].append(variable)
+    if rest := groups.pop(None, None):
         type(optimizer)._apply_weight_decay(optimizer, rest[1])
         type(optimizer)._backend_update_step(optimizer, *rest, rate)
-    for dtype, lists in by_type.items():
-        _fuse(optimizer, *lists, tf.cast(rate, dtype))
+    for (dtype, _), group in groups.items():
+        _fuse(optimizer, *group, tf.cast(rate, dtype))
 
 
 def _fuse(optimizer: Any, gradients: list[Tensor], variables: list[Any], rate: Tensor) -> None:
@@ -111,4 +115,5 @@ def _is_plain(gradient: Any, variable: Variable) -> bool:
         and gradient.dtype == variable.dtype in (tf.float32, tf.float64)
         and gradient.shape == variable.shape
         and tools.is_on_host(variable)
+        and not tools.is_mirrored(variable)
     )
