@@ -39,6 +39,7 @@ struct Kernels {
   double (*dots[kFloatingDTypes])(const void* x, const void* y, size_t count);
   // By the result's type, then the input's. The two must not overlap.
   void (*casts[kFloatingDTypes][kFloatingDTypes])(void* result, const void* x, size_t count);
+  void (*copy)(void* result, const void* x, size_t bytes);
 
   const Reducer& reducer(DType type, ReduceOp op) const;
 };

@@ -204,6 +204,26 @@ void run_cast(void* result, const void* x, size_t count) {
   convert_block(static_cast<To*>(result), static_cast<const From*>(x), count);
 }
 
+typedef char Vector __attribute__((vector_size(32), aligned(1), may_alias));
+
+// For a segment's length memcpy uses `rep movsb`, which on Zen 3 is much slower at some offsets.
+void run_copy(void* result, const void* x, size_t bytes) {
+  constexpr size_t kLine = 64, kLeast = 2 << 10, kMost = 1 << 20;
+  auto* const to = static_cast<char*>(result);
+  const auto* const from = static_cast<const char*>(x);
+  size_t at = 0;
+  if (bytes >= kLeast && bytes <= kMost) {
+    memcpy(to, from, kLine);
+    for (at = -reinterpret_cast<uintptr_t>(to) % kLine; at + kLine <= bytes; at += kLine) {
+      for (size_t part = at; part < at + kLine; part += sizeof(Vector)) {
+        *reinterpret_cast<Vector*>(to + part) = *reinterpret_cast<const Vector*>(from + part);
+      }
+      asm volatile("");  // or the compiler would turn the loop into memcpy
+    }
+  }
+  memcpy(to + at, from + at, bytes - at);
+}
+
 template <class... T, class... F>
 constexpr Kernels table(Types<T...>, Types<F...>) {
   static_assert(sizeof...(T) == kNumericDTypes && sizeof...(F) == kFloatingDTypes);
@@ -213,7 +233,8 @@ constexpr Kernels table(Types<T...>, Types<F...>) {
         Reduce<T, Max<T>>::kReducer, Reduce<T, Prod<T>>::kReducer}...},
       {run_blend<T>...},
       {run_dot<F>...},
-      {{run_cast<F, Float16>, run_cast<F, BFloat16>, run_cast<F, float>, run_cast<F, double>}...}};
+      {{run_cast<F, Float16>, run_cast<F, BFloat16>, run_cast<F, float>, run_cast<F, double>}...},
+      run_copy};
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ class HostQueue final : public Queue {
   }
 
   void copy(void* result, const void* x, size_t bytes) override {
-    if (bytes > 0 && result != x) std::memcpy(result, x, bytes);
+    if (bytes > 0 && result != x) kernels_.copy(result, x, bytes);
   }
 
 #if defined(__x86_64__)
