@@ -16,6 +16,7 @@ from benchmarks.report import size
 from benchmarks.timing import Samples, paired_ratio, table
 
 GIGABIT = 1e9
+NO_ONEDNN = "TF_ENABLE_ONEDNN_OPTS=0"  # or only Shoal's workers might have it
 MPICH = [str(Path(sys.executable).with_name("mpiexec"))]
 # Horovod is built against the system's Open MPI.
 OPEN_MPI = [
@@ -76,7 +77,9 @@ def step(hosts: Any, options: argparse.Namespace) -> None:
 
     def run(name: str, mpiexec: list[str], python: str, *settings: str) -> list[float]:
         program = [python, "-m", "benchmarks.network_step", name, width, steps, *batches]
-        return list(collect(hosts, mpiexec, options.per_host, "env", *settings, *program))
+        return list(
+            collect(hosts, mpiexec, options.per_host, "env", NO_ONEDNN, *settings, *program)
+        )
 
     times = {
         "Shoal": run("shoal", MPICH, sys.executable, "SHOAL_OVERLAP=1"),
