@@ -114,11 +114,11 @@ PROGRAM = """
             time.sleep(100)
         total = shoal.all_reduce(1)
         if shoal.rank() == 0:
-            print("total", total)
+            os.write(1, b"total %d\\n" % total)
         if step == 2 and sys.argv[1] == "break":
             break
         shoal.resize([2, 1, 2, 2][step])
-    print("end", shoal.rank())
+    os.write(1, b"end %d\\n" % shoal.rank())  # in one piece, which mpiexec keeps whole
 """
 LAUNCHERS = {
     "shoal": [*SHOAL, "run", "-n", "1", "--max-workers", "3"],
