@@ -262,6 +262,7 @@ def test_full_mnist_reaches_98_percent_within_five_epochs(tmp_path, optimizer):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(7300)
 def test_every_algorithm_reaches_97_percent_on_four_workers(tmp_path):
     script = ROOT / "scripts/compare_algorithms.py"
     succeed(sys.executable, script, tmp_path, f"dataset.path={mnist()}", timeout=7200)
